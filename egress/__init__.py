@@ -1,0 +1,1 @@
+"""The network half of pinfold: host rules, the proxy and the DNS responder."""

@@ -1,0 +1,30 @@
+"""What a gate tells its supervisor, in terms that hold on every platform."""
+
+from typing import Literal, NamedTuple
+
+from fsguard.verdict import Verdict
+
+EventKind = Literal["read", "write", "exec", "socket"]
+
+
+class Process(NamedTuple):
+    pid: int
+    program: str
+    arguments: tuple[str, ...]
+    signer: str = ""
+
+
+class Event(NamedTuple):
+    """One attempt and the policy's verdict on it.
+
+    `target` is an absolute path, `operation` a word such as "open" or "rename", and `process` the chain
+    from the acting process up to the sandboxed command. For an exec, `arguments` are the new program's.
+    """
+
+    kind: EventKind
+    target: str
+    operation: str
+    verdict: Verdict
+    process: tuple[Process, ...]
+    task: str = ""
+    arguments: tuple[str, ...] = ()

@@ -1,0 +1,1 @@
+"""The Linux wall (namespaces, Landlock, seccomp) and its gate."""

@@ -1,0 +1,220 @@
+"""Path rules, and the pure decision on reading, writing or running a path.
+
+Rules follow names, not objects. They are compiled into a tree of components, so the cost of a decision
+grows with the depth of the path and not with the number of rules.
+"""
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from fsguard import globs
+from fsguard.verdict import STRICTNESS, Action, Verdict, Vetting
+
+Mode = Literal["strict", "compat", "permissive"]
+Access = Literal["read", "write", "run"]
+Kind = Literal["read", "write", "run", "ask_read", "ask_write", "deny_read", "deny_write"]
+
+EFFECTS: dict[Kind, dict[Access, Action]] = {
+    "read": {"read": "allow"},
+    "write": {"read": "allow", "write": "allow"},
+    "run": {"read": "allow", "run": "allow"},
+    "ask_read": {"read": "ask"},
+    "ask_write": {"write": "ask"},
+    "deny_read": {"read": "deny", "write": "deny"},
+    "deny_write": {"write": "deny"},
+}
+
+OPEN_BY_DEFAULT: dict[Mode, tuple[Access, ...]] = {
+    "strict": (),
+    "compat": ("read", "run"),
+    "permissive": ("read", "write", "run"),
+}
+
+_UNLISTED: dict[Access, str] = {
+    "read": "not a readable path",
+    "write": "not a writable path",
+    "run": "not in a system folder, a toolchain on PATH or a listed path",
+}
+
+PRIVATE = Verdict("allow", "private temp", "built-in", "each run has its own")
+
+
+class PathRule(NamedTuple):
+    """`pattern` is absolute and free of symbolic links; `text` is the rule as people are shown it.
+
+    A `builtin` rule (baseline or preset) loses a tie. A rule with `vetting` is a `deny_write` on that
+    one name, and does not cover what lies beneath it.
+    """
+
+    kind: Kind
+    pattern: bytes
+    text: str
+    source: str
+    reason: str = ""
+    builtin: bool = False
+    vetting: Vetting | None = None
+
+
+class _Match(NamedTuple):
+    group: int
+    access: Access
+    rank: tuple[bool, bool, int, bool]
+    verdict: Verdict
+
+
+class _Node:
+    __slots__ = ("any_depth", "literals", "loops", "matches", "wildcards")
+
+    def __init__(self, loops: bool = False) -> None:
+        self.literals: dict[bytes, _Node] = {}
+        self.wildcards: dict[re.Pattern[bytes], _Node] = {}
+        self.any_depth: _Node | None = None
+        self.loops = loops
+        self.matches: list[_Match] = []
+
+    def child(self, component: globs.Component) -> "_Node":
+        if component.literal is not None:
+            return self.literals.setdefault(component.literal, _Node())
+        if component.expression is not None:
+            return self.wildcards.setdefault(re.compile(component.expression, re.DOTALL), _Node())
+        self.any_depth = self.any_depth or _Node(loops=True)
+        return self.any_depth
+
+    def leads_to_refusal(self) -> bool:
+        onward = [*self.literals.values(), *self.wildcards.values(), *filter(None, [self.any_depth])]
+        return any(
+            any(match.verdict.action != "allow" for match in node.matches) or node.leads_to_refusal()
+            for node in onward
+        )
+
+
+class Position(NamedTuple):
+    """All that the rules know of a path. Equal positions give equal verdicts at and beneath them."""
+
+    pending: frozenset[_Node]
+    inherited: dict[tuple[int, Access], Verdict]
+    verdicts: dict[Access, Verdict]
+
+
+class FilePolicy:
+    """`vetoes` are rule sets judged alone: where one denies, no other rule can reopen the path.
+
+    `private` folders are replaced by empty ones for a run, and no rule applies in them, but for the
+    `shared` folders inside them, which stay the host's. With `fold_case`, ASCII case does not tell
+    names apart.
+    """
+
+    def __init__(
+        self,
+        mode: Mode,
+        workspace: bytes,
+        rules: Sequence[PathRule],
+        vetoes: Sequence[Sequence[PathRule]] = (),
+        private: Sequence[bytes] = (),
+        shared: Sequence[bytes] = (),
+        fold_case: bool = False,
+    ) -> None:
+        self.mode = mode
+        self.workspace = workspace
+        self.rules = tuple(rules)
+        self.vetoes = tuple(map(tuple, vetoes))
+        self.private = tuple(private)
+        self.shared = tuple(shared)
+        self.fold_case = fold_case
+        self._defaults: dict[Access, Verdict] = {
+            access: Verdict("allow", f"mode {mode}", "built-in")
+            if access in OPEN_BY_DEFAULT[mode]
+            else Verdict("deny", f"mode {mode}", "built-in", reason)
+            for access, reason in _UNLISTED.items()
+        }
+        root = _Node()
+        for group, members in enumerate((self.rules, *self.vetoes)):
+            for rule in members:
+                self._add(root, group, rule)
+        self._root = self._arrive([root], Position(frozenset(), {}, self._defaults))
+        self._private = Position(frozenset(), {}, dict.fromkeys(_UNLISTED, PRIVATE))
+        if mode == "strict":
+            self._private.verdicts["run"] = self._defaults["run"]
+        self._folder = functools.lru_cache(maxsize=4096)(self._locate_folder)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        parts = (self.rules, self.vetoes, self.private, self.shared, self.fold_case)
+        return FilePolicy, (self.mode, self.workspace, *parts)
+
+    def decide(self, access: Access, path: bytes) -> Verdict:
+        """The verdict on an absolute, normalised path that holds no symbolic link."""
+        return self.locate(path).verdicts[access]
+
+    def locate(self, path: bytes) -> Position:
+        if path == b"/":
+            return self._root
+        folder, _, name = path.rpartition(b"/")
+        position, private = self._folder(folder)
+        if (private and path not in self.shared) or path in self.private:
+            return self._private
+        return self.step(position, name)
+
+    def step(self, position: Position, name: bytes) -> Position:
+        if self.fold_case:
+            name = name.lower()
+        reached = []
+        for node in position.pending:
+            if node.loops:
+                reached.append(node)
+            if name in node.literals:
+                reached.append(node.literals[name])
+            for expression, child in node.wildcards.items():
+                if expression.fullmatch(name):
+                    reached.append(child)
+        return self._arrive(reached, position)
+
+    def leads_to_refusal(self, path: bytes) -> bool:
+        """Whether this very name is a step toward a refused one, as `.git` is toward `.git/hooks`.
+
+        Such a name must not become a symbolic link, or the refused name would lead somewhere writable.
+        """
+        return any(not node.loops and node.leads_to_refusal() for node in self.locate(path).pending)
+
+    def _add(self, root: _Node, group: int, rule: PathRule) -> None:
+        components = globs.parse(rule.pattern.lower() if self.fold_case else rule.pattern)
+        node = functools.reduce(_Node.child, components, root)
+        literal = all(component.literal is not None for component in components)
+        for access, action in EFFECTS[rule.kind].items():
+            rank = (literal, not rule.builtin, STRICTNESS[action], rule.vetting is None)
+            verdict = Verdict(action, rule.text, rule.source, rule.reason, rule.vetting)
+            node.matches.append(_Match(group, access, rank, verdict))
+
+    def _locate_folder(self, folder: bytes) -> tuple[Position, bool]:
+        position, private, walked = self._root, False, b""
+        for name in folder.split(b"/")[1:]:
+            walked += b"/" + name
+            private = (private and walked not in self.shared) or walked in self.private
+            position = self.step(position, name)
+        return position, private
+
+    def _arrive(self, reached: list[_Node], parent: Position) -> Position:
+        matches: list[_Match] = []
+        for node in reached:
+            matches += node.matches
+            if node.any_depth:
+                reached.append(node.any_depth)
+        if not matches and not parent.verdicts["write"].vetting:
+            return Position(frozenset(reached), parent.inherited, parent.verdicts)
+        # The rule's text settles a full tie, so that the order of rules never matters.
+        matches.sort(key=lambda match: (match.rank, match.verdict[:4]))
+        here = parent.inherited | {(match.group, match.access): match.verdict for match in matches}
+        inherited = parent.inherited | {
+            (match.group, match.access): match.verdict for match in matches if not match.verdict.vetting
+        }
+        verdicts = dict(self._defaults)
+        for (group, access), verdict in sorted(here.items(), key=lambda item: item[0]):
+            if group == 0 or verdict.action == "deny":
+                verdicts[access] = verdict
+        if verdicts["write"].vetting:
+            # Vetting narrows a write. It must not open one where the folder is closed.
+            surrounding = inherited.get((0, "write"), self._defaults["write"])
+            if surrounding.action != "allow":
+                verdicts["write"] = surrounding._replace(action="deny")
+        return Position(frozenset(reached), inherited, verdicts)
