@@ -1,0 +1,1 @@
+"""From policy files and flags to the settings of a run."""

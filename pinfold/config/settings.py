@@ -1,0 +1,43 @@
+"""All that a run needs to know of its policy, as one value."""
+
+from typing import Literal, NamedTuple
+
+from egress.policy import HostPolicy
+from fsguard.policy import Policy
+from fsguard.verdict import Action
+
+
+class Approval(NamedTuple):
+    """Under "never", every ask is a denial. `timeout` is in seconds."""
+
+    policy: Literal["ask", "never"] = "ask"
+    timeout: float = 120.0
+
+
+class Taint(NamedTuple):
+    """What becomes of an allowed connection once a read was let through `ask_read`.
+
+    Hosts that `exempt` allows keep their verdict. `source` is the file that chose `action`.
+    """
+
+    action: Action
+    source: str
+    exempt: HostPolicy
+
+
+class Settings(NamedTuple):
+    """`environment` is the child's. `cache` is the workspace's package cache, which a run must create.
+
+    `notes` are shown at launch.
+    """
+
+    workspace: str
+    hosts: HostPolicy
+    guard: Policy
+    environment: dict[str, str]
+    expose: tuple[int, ...]
+    approval: Approval
+    taint: Taint
+    notes: tuple[str, ...]
+    cache: str
+    presets: tuple[str, ...]
