@@ -1,0 +1,1 @@
+"""Questions that hold a call until a person answers."""

@@ -1,0 +1,117 @@
+"""One attempt and its outcome, as a value and as the fields of a log line."""
+
+import time
+from typing import Any, NamedTuple
+
+from fsguard.events import Event, Process
+
+VERSION = 1
+HOST_KINDS = ("net", "dns", "http")
+ALLOWING_CHOICES = ("once", "session", "project")
+
+
+class Answer(NamedTuple):
+    """How a question ended: a person's choice, or `timeout`, `policy`, `overflow`, `closed` or `error`."""
+
+    choice: str
+    waited: float = 0.0
+
+    @property
+    def allowed(self) -> bool:
+        return self.choice in ALLOWING_CHOICES
+
+
+class Record(NamedTuple):
+    """`decision` is "allow" or "deny". Until it is `answered`, a question is a record that says "ask".
+
+    `arguments` are a new program's, its own name first. `process` runs from the acting process up to the
+    sandboxed command. `final` marks a denial that no `pinfold allow` can lift. The log fills in the last
+    three fields.
+    """
+
+    kind: str
+    target: str
+    decision: str
+    rule: str = ""
+    source: str = ""
+    reason: str = ""
+    port: int | None = None
+    route: str = ""
+    operation: str = ""
+    arguments: tuple[str, ...] = ()
+    process: tuple[Process, ...] = ()
+    task: str = ""
+    answer: Answer | None = None
+    final: bool = False
+    run: str = ""
+    time: str = ""
+    repeats: int = 1
+
+    def answered(self, answer: Answer) -> "Record":
+        return self._replace(decision="allow" if answer.allowed else "deny", answer=answer)
+
+
+def from_event(event: Event) -> Record:
+    verdict = event.verdict
+    return Record(
+        event.kind,
+        event.target,
+        verdict.action,
+        verdict.rule,
+        verdict.source,
+        verdict.reason,
+        operation=event.operation,
+        arguments=event.arguments,
+        process=event.process,
+        task=event.task,
+    )
+
+
+def timestamp(seconds: float) -> str:
+    """RFC 3339 in UTC, at a fixed width, so that stamps compare as text."""
+    return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(seconds))}.{int(seconds % 1 * 1000):03}Z"
+
+
+def shared_fields(record: Record) -> dict[str, Any]:
+    """All but `v`, `time`, `target` and `count`: what the many records of one busy process have in common."""
+    return {
+        "run": record.run,
+        "task": record.task or None,
+        "kind": record.kind,
+        "port": record.port,
+        "route": record.route or None,
+        "operation": record.operation,
+        "arguments": record.arguments,
+        "decision": record.decision,
+        "rule": record.rule,
+        "source": record.source,
+        "reason": record.reason,
+        "final": record.final,
+        "answer": record.answer and record.answer._asdict(),
+        "process": [process._asdict() for process in record.process],
+    }
+
+
+def from_fields(fields: dict[str, Any]) -> Record:
+    return Record(
+        fields["kind"],
+        fields["target"],
+        fields["decision"],
+        fields["rule"],
+        fields["source"],
+        fields["reason"],
+        fields["port"],
+        fields["route"] or "",
+        fields["operation"],
+        tuple(fields["arguments"]),
+        tuple(
+            Process(each["pid"], each["program"], tuple(each["arguments"]), each["signer"])
+            for each in fields["process"]
+        ),
+        fields["task"] or "",
+        fields["answer"] and Answer(fields["answer"]["choice"], fields["answer"]["waited"]),
+        fields["final"],
+        fields["run"],
+        fields["time"],
+        fields["count"],
+    )

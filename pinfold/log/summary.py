@@ -1,0 +1,48 @@
+"""The few lines that a run prints as it ends."""
+
+from pinfold.escape import printable
+from pinfold.log.groups import Group, allow_line, subject, verb
+from pinfold.log.redaction import clip
+from pinfold.log.writer import RunLog
+
+MOST_SHOWN = 5
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def describe(group: Group) -> list[str]:
+    record = group.latest
+    heading = f"  {verb(record)} {printable(clip(subject(record), 200))}"
+    if group.programs:
+        heading += f", by {group.named_programs()}"
+    if group.count > 1:
+        heading += f", {group.count:,} times"
+    if record.reason:
+        heading += f": {printable(clip(record.reason, 300))}"
+    line = allow_line(record)
+    return [heading, f"      {line}"] if line and len(line) <= 400 else [heading]
+
+
+def summarise(log: RunLog) -> str:
+    """Text for stderr, after `log.close()`. It is empty if nothing was blocked and the log is whole."""
+    groups = sorted(log.denials.all(), key=lambda group: -group.count)
+    lines = []
+    if groups:
+        total = sum(group.count for group in groups) + log.denials.ungrouped
+        lines.append(f"pinfold: blocked {counted(total, 'attempt')}")
+        lines += [line for group in groups[:MOST_SHOWN] for line in describe(group)]
+        rest = total - sum(group.count for group in groups[:MOST_SHOWN])
+        more = f"and {rest:,} more. " if rest else ""
+        lines.append(f"  {more}Details: pinfold log --run {log.run}")
+    if log.failure:
+        lines.append(
+            f"pinfold: the log lacks {counted(log.lost, 'record')}: {printable(log.path)}: {log.failure}. "
+            "`pinfold storage` shows what can be cleared."
+        )
+    if log.overflowed:
+        lines.append(
+            f"pinfold: the log reached its size, and only counted {counted(log.overflowed, 'record')}."
+        )
+    return "".join(line + "\n" for line in lines)

@@ -1,0 +1,223 @@
+"""Writes one run's log."""
+
+import contextlib
+import fcntl
+import json
+import os
+import threading
+import time
+from collections.abc import Iterable
+
+from pinfold import places
+from pinfold.log.groups import OVERFLOW, Groups
+from pinfold.log.record import VERSION, Record, shared_fields, timestamp
+from pinfold.log.redaction import Redactor
+from pinfold.log.retention import SUFFIX, WORKSPACE_FILE, prune
+
+MIB = 1 << 20
+# Each kind of record has this room to itself, so that a flood of one cannot crowd out another.
+ROOM = {"allow": 32 * MIB, "deny": 8 * MIB}
+MIRROR_ROOM = 4 * MIB
+MOST_REMEMBERED = 2048
+MOST_GROUPS = 500
+TICK = 0.25
+LONGEST_GAP = 30.0
+
+
+def new_run_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(3).hex()}"
+
+
+class LineFile:
+    """Appends whole lines. After a short write, the next line still starts on a line of its own."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self.size = 0
+        self._torn = False
+
+    def append(self, line: bytes) -> None:
+        rest = b"\n" + line if self._torn else line
+        while rest:
+            written = os.write(self.descriptor, rest)
+            self.size += written
+            rest = rest[written:]
+            self._torn = bool(rest)
+
+
+class Repeats:
+    """How often a record has come again since its last line, and when the next line is due."""
+
+    __slots__ = ("count", "due", "gap", "last")
+
+    def __init__(self, now: float) -> None:
+        self.count, self.last, self.gap, self.due = 0, now, TICK, now
+
+
+class RunLog:
+    """Safe to call from any thread. It never raises for a disk's failure: see `failure` and `lost`.
+
+    `mirror` is a descriptor of a regular file that also gets this run's denials. It stays the caller's.
+    Make the log after any fork, since a child's copy of its descriptor would mark the run as under way.
+    """
+
+    def __init__(
+        self,
+        environ: places.Environ,
+        workspace: str,
+        *,
+        task: str = "",
+        secrets: Iterable[str] = (),
+        mirror: int | None = None,
+    ) -> None:
+        self.run = new_run_id()
+        self.path = os.path.join(places.log_folder(environ, workspace), self.run + SUFFIX)
+        self.denials = Groups(MOST_GROUPS)
+        self.failure = ""
+        self.lost = 0
+        self.overflowed = 0
+        self._task = task
+        self._redactor = Redactor(secrets)
+        self._mirror = None if mirror is None else LineFile(mirror)
+        self._used: dict[tuple[str, str], int] = {}
+        self._seen: dict[Record, Repeats] = {}
+        self._unwritten: dict[Record, Repeats] = {}
+        self._overflow: dict[Record, Repeats] = {}
+        self._tails: dict[tuple[object, ...], str] = {}
+        self._lock = threading.Lock()
+        self._timer: threading.Timer | None = None
+        self._closed = False
+        self._file: LineFile | None = None
+        try:
+            self._file = create_log(self.path, workspace)
+        except OSError as error:
+            self.failure = error.strerror or str(error)
+
+    def write(self, record: Record) -> bool:
+        """False if the disk refused the record. One that is past the log's size is kept as a count."""
+        now = time.time()
+        with self._lock:
+            if self._closed:
+                return False
+            if record.decision == "deny":
+                self.denials.add(self._for_summary(record))
+            if not self._has_room(record):
+                self._count_overflow(record, 1, now)
+                return self._file is not None
+            if repeats := self._seen.get(record):
+                self._count(record, repeats, 1, now)
+                return True
+            if not self._append(record, 1, now):
+                return False
+            if len(self._seen) >= MOST_REMEMBERED:
+                self._flush(everything=True)
+                self._seen.clear()
+            self._seen[record] = Repeats(now)
+            return True
+
+    def close(self) -> None:
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+            while self._unwritten:
+                self._flush(everything=True)
+            if self._timer:
+                self._timer.cancel()
+        if self._file:
+            # Most runs skip the walk over old logs, which would show in a short run's time.
+            if self._file.size > MIB or self.run.endswith("0"):
+                prune(os.path.dirname(self.path), time.time())
+            with contextlib.suppress(OSError):
+                os.close(self._file.descriptor)
+
+    def _for_summary(self, record: Record) -> Record:
+        actor = tuple(process._replace(arguments=()) for process in record.process[:1])
+        return self._redactor.record(record._replace(process=actor))
+
+    def _has_room(self, record: Record) -> bool:
+        return self._used.get((record.kind, record.decision), 0) < ROOM[record.decision]
+
+    def _count_overflow(self, record: Record, count: int, now: float) -> None:
+        self.overflowed += count
+        stand_in = Record(record.kind, OVERFLOW, record.decision, final=True)
+        self._count(stand_in, self._overflow.setdefault(stand_in, Repeats(now)), count, now)
+
+    def _count(self, record: Record, repeats: Repeats, count: int, now: float) -> None:
+        repeats.count += count
+        repeats.last = now
+        self._unwritten[record] = repeats
+        self._schedule()
+
+    def _schedule(self) -> None:
+        if self._timer is None and self._unwritten and not self._closed:
+            self._timer = threading.Timer(TICK, self._tick)
+            self._timer.daemon = True
+            self._timer.start()
+
+    def _tick(self) -> None:
+        with self._lock:
+            self._timer = None
+            self._flush(everything=False)
+            self._schedule()
+
+    def _flush(self, everything: bool) -> None:
+        now = time.time()
+        for record, repeats in list(self._unwritten.items()):
+            if not everything and now < repeats.due:
+                continue
+            del self._unwritten[record]
+            count, repeats.count = repeats.count, 0
+            # A program that retries for hours gets ever fewer lines. Past the log's size, the gap has no cap.
+            repeats.gap *= 2
+            if record in self._overflow:
+                self._append(record, count, repeats.last)
+            elif self._has_room(record):
+                repeats.gap = min(repeats.gap, LONGEST_GAP)
+                self._append(record, count, repeats.last)
+            else:
+                self._count_overflow(record, count, repeats.last)
+            repeats.due = now + repeats.gap
+
+    def _encode(self, record: Record, count: int, when: float) -> bytes:
+        key = (record.kind, *record[2:])
+        tail = self._tails.get(key)
+        if tail is None:
+            if len(self._tails) >= MOST_REMEMBERED // 8:
+                self._tails.clear()
+            whole = self._redactor.record(record._replace(run=self.run, task=record.task or self._task))
+            tail = self._tails[key] = json.dumps(shared_fields(whole), separators=(",", ":"))[1:]
+        target = json.dumps(self._redactor.text(record.target))
+        return (
+            f'{{"v":{VERSION},"time":"{timestamp(when)}","target":{target},"count":{count},{tail}\n'.encode()
+        )
+
+    def _append(self, record: Record, count: int, when: float) -> bool:
+        line = self._encode(record, count, when)
+        if record.decision == "deny" and self._mirror and self._mirror.size < MIRROR_ROOM:
+            with contextlib.suppress(OSError):
+                self._mirror.append(line)
+        try:
+            if self._file:
+                self._file.append(line)
+                share = (record.kind, record.decision)
+                self._used[share] = self._used.get(share, 0) + len(line)
+                return True
+        except OSError as error:
+            self.failure = error.strerror or str(error)
+        self.lost += count
+        return False
+
+
+def create_log(path: str, workspace: str) -> LineFile:
+    folder = places.make_private(os.path.dirname(path))
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    with (
+        contextlib.suppress(OSError),
+        open(os.open(f"{folder}/{WORKSPACE_FILE}", flags, 0o600), "wb") as file,
+    ):
+        file.write(os.fsencode(workspace))
+    descriptor = os.open(path, flags | os.O_APPEND, 0o600)
+    with contextlib.suppress(OSError):  # Some network file systems have no locks.
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    return LineFile(descriptor)
