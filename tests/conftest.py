@@ -1,52 +1,91 @@
 """Every test process lives in a network namespace with no route out, a scratch HOME and no secrets."""
 
-import ctypes
-import fcntl
 import os
 import shutil
-import socket
-import struct
+import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 
-CLONE_NEWUSER, CLONE_NEWNET = 0x10000000, 0x40000000
-SIOCSIFFLAGS, IFF_UP = 0x8914, 1
+from tests.e2e.harness import namespaces
+
 KEPT_VARIABLES = ("PATH", "CI", "TERM", "PYTHONDONTWRITEBYTECODE")
+SCRATCH = pytest.StashKey[Path]()
 
 
-def write_text(path, text):
-    with open(path, "w") as file:
-        file.write(text)
+def needed_paths(config):
+    """What a test's unprivileged user has to reach: the checkout, this Python and the programs on PATH."""
+    paths = [config.rootpath, sys.prefix, sys.base_prefix, *os.get_exec_path()]
+    return {form for path in map(Path, paths) for form in (path.absolute(), path.resolve())}
 
 
-def leave_the_network():
-    libc = ctypes.CDLL(None, use_errno=True)
-    uid, gid = os.geteuid(), os.getegid()
-    if libc.unshare(CLONE_NEWNET | (CLONE_NEWUSER if uid else 0)):
-        pytest.exit(f"the tests need a network namespace of their own: {os.strerror(ctypes.get_errno())}")
-    if uid:
-        write_text("/proc/self/setgroups", "deny")
-        write_text("/proc/self/uid_map", f"{uid} {uid} 1")
-        write_text("/proc/self/gid_map", f"{gid} {gid} 1")
-    with socket.socket() as control:
-        fcntl.ioctl(control, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
-    write_text("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")
-    if uid:
-        # A new user namespace grants every capability, which would make permission tests meaningless.
-        assert libc.capset(struct.pack("Ii", 0x20080522, 0), bytes(24)) == 0
+def isolate_on_linux(config, scratch):
+    namespaces.leave_the_network()
+    namespaces.make_mounts_private()
+    shown = namespaces.show_outside_temp(scratch)
+    if os.geteuid() == 0:
+        namespaces.add_tester(scratch)
+        namespaces.open_the_way_to({shown, *needed_paths(config)})
+    else:
+        namespaces.set_capabilities([])  # They would make permission tests meaningless.
+    return shown
 
 
-def pytest_configure(config):
-    if config.getoption("numprocesses", None) and not hasattr(config, "workerinput"):
-        return  # This process only hands tests to workers, and each of them isolates itself.
-    leave_the_network()
-    home = tempfile.mkdtemp(prefix="pinfold-home-")
-    config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
+def clear_environment(home):
     for name in list(os.environ):
         if name not in KEPT_VARIABLES and not name.startswith(("PYTEST_", "PINFOLD_TEST_")):
             del os.environ[name]
     os.environ.update(HOME=home, LANG="C.UTF-8")
+
+
+def temporary_folder(config, parent, name):
+    folder = tempfile.mkdtemp(prefix=f"pinfold-{name}-", dir=parent)
+    config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    return folder
+
+
+def isolate(config):
+    on_linux, is_worker = sys.platform == "linux", hasattr(config, "workerinput")
+    if on_linux and os.geteuid() != 0 and not is_worker:
+        namespaces.gain_capabilities()
+    if config.getoption("numprocesses", None) and not is_worker:
+        return  # This process only hands tests to workers, and each of them isolates itself.
+    os.umask(0o022)
+    parent = "/tmp" if on_linux else "/Users/Shared"
+    scratch = Path(temporary_folder(config, parent, "scratch"))
+    scratch.chmod(0o755)
+    config.stash[SCRATCH] = isolate_on_linux(config, scratch) if on_linux else scratch
+    clear_environment(temporary_folder(config, parent, "home"))
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "promise(number): shows that promise of the security model")
+    config.addinivalue_line("markers", "linux: is about the Linux kernel, and skips elsewhere")
+    try:
+        isolate(config)
+    except OSError as error:
+        pytest.exit(f"the tests need namespaces of their own: {error}")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--promise", type=int, metavar="N", help="run only the tests of this promise")
+
+
+def pytest_collection_modifyitems(config, items):
+    if wanted := config.getoption("promise"):
+        items[:] = [item for item in items if any(wanted in m.args for m in item.iter_markers("promise"))]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("linux") and sys.platform != "linux":
+        pytest.skip("needs Linux")
+
+
+@pytest.fixture(scope="session")
+def scratch_space(pytestconfig):
+    """A folder that every user can reach, outside the temp folders that the sandbox replaces."""
+    return pytestconfig.stash[SCRATCH]
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,107 @@
+"""Fixtures of the end-to-end tests: a user who runs pinfold, and servers for the sandbox to reach."""
+
+import compileall
+import contextlib
+import os
+import shutil
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+import pytest
+
+from tests.e2e.harness.box import CHECKOUT, Box, User
+from tests.e2e.harness.namespaces import TESTER_ID
+from tests.e2e.harness.servers import Authority, HttpServer, Sites, network
+from tests.e2e.harness.terminal import Terminal
+
+LAUNCHER = """\
+#!{python}
+import sys
+sys.path[0] = {checkout!r}
+from pinfold.cli import main
+sys.exit(main())
+"""
+
+
+@pytest.fixture(scope="session")
+def pinfold_program(scratch_space):
+    """The installed program that PINFOLD_TEST_PROGRAM names, or else one that runs the checkout's code."""
+    if installed := os.environ.get("PINFOLD_TEST_PROGRAM"):
+        return Path(installed)
+    for package in ("egress", "fsguard", "pinfold"):
+        compileall.compile_dir(CHECKOUT / package, quiet=2)  # The tests' user may not write the cache.
+    program = scratch_space / "bin" / "pinfold"
+    program.parent.mkdir()
+    program.write_text(LAUNCHER.format(python=sys.executable, checkout=str(CHECKOUT)))
+    program.chmod(0o755)
+    return program
+
+
+@pytest.fixture
+def make_box(scratch_space, pinfold_program, need):
+    """`make_box(as_root=False, parent=...)` is a further Box, with a HOME and a workspace of its own."""
+
+    def choose_user(as_root):
+        if os.geteuid() == 0:
+            return User(is_root=True) if as_root else User(uid=TESTER_ID)
+        if as_root and sys.platform != "linux":
+            pytest.skip("needs root")
+        return User(prefix=(need("unshare"), "--map-root-user"), is_root=True) if as_root else User()
+
+    def make(as_root=False, parent=scratch_space):
+        user = choose_user(as_root)
+        root = Path(tempfile.mkdtemp(prefix="", dir=parent)).resolve()
+        cleanup.callback(shutil.rmtree, root, ignore_errors=True)
+        return cleanup.enter_context(contextlib.closing(Box(root, user, pinfold_program)))
+
+    with contextlib.ExitStack() as cleanup:
+        yield make
+
+
+@pytest.fixture
+def box(make_box):
+    """An ordinary user, even where the suite runs as root."""
+    return make_box()
+
+
+@pytest.fixture(params=["user", "root"])
+def any_box(request, make_box):
+    """Runs the test twice: as an ordinary user and as root."""
+    return make_box(as_root=request.param == "root")
+
+
+@pytest.fixture
+def terminal(box):
+    with contextlib.closing(Terminal(box.user)) as opened:
+        yield opened
+
+
+@pytest.fixture
+def serve():
+    """`serve(HttpServer())` is that server, running until the test ends."""
+
+    def start(server):
+        cleanup.enter_context(server)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        cleanup.callback(server.shutdown)
+        return server
+
+    with contextlib.ExitStack() as cleanup:
+        yield start
+
+
+@pytest.fixture(scope="session")
+def authority(scratch_space):
+    folder = scratch_space / "authority"
+    folder.mkdir()
+    return Authority(folder)
+
+
+@pytest.fixture
+def sites(box, serve):
+    """Two HTTP servers, with `box` configured to allow `sites.ok` and not `sites.no`."""
+    started = Sites(serve(HttpServer("ok.test")), serve(HttpServer("no.test")))
+    box.configure(network=network(started.ok.endpoint))
+    return started

@@ -1,0 +1,182 @@
+"""A user with a scratch HOME and workspace, who runs pinfold as a person would."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import tomlkit
+
+CHECKOUT = Path(__file__).resolve().parents[3]
+# Not the virtual environment's: that may lie under /tmp, which a sandbox does not see.
+PYTHON = os.path.realpath(sys.executable)
+TIMEOUT = 60
+
+
+class User(NamedTuple):
+    uid: int | None = None  # Set where the suite, as root, acts as somebody else.
+    prefix: tuple[str, ...] = ()  # Set where an ordinary user poses as root.
+    is_root: bool = False
+
+
+class Result(subprocess.CompletedProcess):
+    def ok(self):
+        """The output of a command that must have succeeded."""
+        assert self.returncode == 0, f"{self.args} exited {self.returncode}:\n{self.stdout}\n{self.stderr}"
+        return self.stdout
+
+    def json(self):
+        return json.loads(self.ok())
+
+
+def wait_for(condition, seconds=20):
+    """The first true value of `condition()`."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return value
+
+
+def python_command(source, *arguments):
+    return [PYTHON, "-c", textwrap.dedent(source), *arguments]
+
+
+def policy_text(text, tables):
+    return tomlkit.dumps(tables) if tables else textwrap.dedent(text)
+
+
+class Box:
+    """`root` holds `home`, `workspace` and `outside`. Relative paths are the workspace's; `~/` is `home`.
+
+    Whatever runs something takes `env` (added to `environment`; None removes), `cwd` and Popen's keywords.
+    What runs it in the sandbox also takes `options`, the flags of `pinfold run`.
+    """
+
+    def __init__(self, root, user, program):
+        self.root, self.user, self.program = root, user, program
+        self.workspace = root / "workspace"
+        self.home, self.outside = root / "home", root / "outside"
+        self.config = None
+        self.started = []
+        self.own(root)
+        for folder in (self.workspace, self.home, self.outside):
+            self.mkdir(folder)
+        search_path = os.pathsep.join([os.path.dirname(PYTHON), os.environ["PATH"]])
+        self.environment = {"HOME": str(self.home), "PATH": search_path, "LANG": "C.UTF-8", "TERM": "xterm"}
+
+    def path(self, name):
+        name = os.fspath(name)
+        return self.home / name[2:] if name.startswith("~/") else self.workspace / name
+
+    def own(self, name):
+        """Gives the user a file or tree that the test made itself."""
+        path = self.path(name)
+        if self.user.uid is not None:
+            for each in (path, *(() if path.is_symlink() else path.rglob("*"))):
+                os.lchown(each, self.user.uid, self.user.uid)
+        return path
+
+    def mkdir(self, name):
+        path = self.path(name)
+        if not path.is_dir():
+            self.mkdir(path.parent)
+            path.mkdir()
+            self.own(path)
+        return path
+
+    def write(self, name, content="", mode=0o644):
+        path = self.path(name)
+        self.mkdir(path.parent)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        self.own(path).chmod(mode)
+        return path
+
+    def symlink(self, name, target):
+        path = self.path(name)
+        self.mkdir(path.parent)
+        path.symlink_to(target)
+        return self.own(path)
+
+    def read(self, name):
+        return self.path(name).read_text()
+
+    def policy(self, text="", **tables):
+        """Writes and trusts the workspace's sandbox.toml, from TOML or as `network={"allow": [...]}`."""
+        path = self.write("sandbox.toml", policy_text(text, tables))
+        self.pinfold("trust", "--yes").ok()
+        return path
+
+    def configure(self, text="", **tables):
+        """As `policy`, but quicker: a file outside the workspace, which each later run names by --config."""
+        self.config = self.write(self.root / "policy.toml", policy_text(text, tables))
+        return self.config
+
+    def command(self, *argv, options=()):
+        """The whole command line that runs `argv` in the sandbox."""
+        config = ("--config", self.config) if self.config else ()
+        return [self.program, "run", *config, *options, "--", *argv]
+
+    def start_native(self, *argv, env=None, cwd=".", **popen):
+        """Starts `argv` outside the sandbox, with no terminal. It is killed when the test ends."""
+        environment = {**self.environment, **(env or {})}
+        keywords = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        keywords |= {"text": True, "start_new_session": True}
+        if self.user.uid is not None:
+            keywords |= {"user": self.user.uid, "group": self.user.uid, "extra_groups": []}
+        process = subprocess.Popen(
+            [*self.user.prefix, *(word if isinstance(word, bytes) else str(word) for word in argv)],
+            env={name: str(value) for name, value in environment.items() if value is not None},
+            cwd=self.path(cwd),
+            **keywords | popen,
+        )
+        self.started.append(process)
+        return process
+
+    def native(self, *argv, input=None, timeout=TIMEOUT, **keywords):
+        """Runs `argv` outside the sandbox."""
+        process = self.start_native(*argv, **keywords)
+        stdout, stderr = process.communicate(input, timeout)
+        return Result(argv, process.returncode, stdout, stderr)
+
+    def start(self, *argv, options=(), **keywords):
+        return self.start_native(*self.command(*argv, options=options), **keywords)
+
+    def run(self, *argv, options=(), **keywords):
+        return self.native(*self.command(*argv, options=options), **keywords)
+
+    def python(self, source, *arguments, **keywords):
+        return self.run(*python_command(source, *arguments), **keywords)
+
+    def shell(self, script, *arguments, **keywords):
+        return self.run("sh", "-c", textwrap.dedent(script), "sh", *arguments, **keywords)
+
+    def pinfold(self, *words, **keywords):
+        return self.native(self.program, *words, **keywords)
+
+    def log(self, *flags, **fields):
+        lines = self.pinfold("log", "--json", *flags).ok().splitlines()
+        records = map(json.loads, lines)
+        return [each for each in records if all(each.get(name) == fields[name] for name in fields)]
+
+    def records(self, **fields):
+        """The workspace's log, allowed actions too. `records(kind="net")` keeps those that match."""
+        return self.log("--all", **fields)
+
+    def denials(self, **fields):
+        return self.log(**fields)
+
+    def close(self):
+        for process in self.started:
+            if process.poll() is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.kill()
+            with contextlib.suppress(BrokenPipeError), process:
+                pass  # Leaving the block closes the pipes and reaps the process.

@@ -1,0 +1,26 @@
+"""The other end-to-end tests mean something only if their user and their servers are what they seem."""
+
+import pytest
+
+from tests.e2e.harness.servers import HttpServer
+
+
+def test_the_user_is_who_the_test_asked_for(any_box):
+    assert (any_box.native("id", "-u").ok() == "0\n") == any_box.user.is_root
+    any_box.native("sh", "-c", 'echo more >> "$0"', any_box.write("~/folder/file", "some\n")).ok()
+    assert any_box.read("~/folder/file") == "some\nmore\n"
+    assert any_box.pinfold("--version").ok().startswith("pinfold ")
+
+
+@pytest.mark.linux
+def test_the_ordinary_user_has_no_capabilities(box):
+    assert "CapEff:\t0000000000000000" in box.native("cat", "/proc/self/status").ok()
+
+
+def test_servers_record_what_arrives(box, serve, authority, need):
+    server = serve(HttpServer("no.test", authority))
+    resolve = ("--resolve", f"{server.endpoint}:127.0.0.1")
+    fetched = box.native(need("curl"), "-sS", "--cacert", authority.bundle, *resolve, f"{server.url}/page")
+    assert fetched.ok() == server.greeting
+    assert len(server.arrivals) == 1
+    assert [request.path for request in server.requests] == ["/page"]
