@@ -74,7 +74,7 @@ def parse(pattern: bytes) -> tuple[Component, ...]:
 
 def base(pattern: bytes) -> tuple[bytes, bool]:
     """The path before the first wildcard, and whether that is the whole pattern."""
-    names = []
+    names: list[bytes] = []
     for component in parse(pattern):
         if component.literal is None:
             return b"/" + b"/".join(names), False

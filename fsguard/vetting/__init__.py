@@ -1,0 +1,1 @@
+"""Checks on the new content of a file that mixes harmless state with settings that run code."""

@@ -1,0 +1,46 @@
+"""The one decision on a change to a vetted file. Parsers load on first use, to keep start-up short."""
+
+from fsguard.paths import FilePolicy
+from fsguard.verdict import Vetting
+from fsguard.vetting import gitplaces
+
+KEYED_FORMATS = ("json", "jsonc", "toml")
+FORMATS = ("any", "git-commondir", "git-config", "git-link", *KEYED_FORMATS)
+LARGEST = 16 << 20
+
+
+def refusal(
+    vetting: Vetting,
+    path: bytes,
+    old: bytes | None,
+    new: bytes | None,
+    files: FilePolicy,
+    resolve: gitplaces.Resolve,
+) -> str | None:
+    """Why the file at the real path `path` must not go from `old` to `new`; None is an absent file.
+
+    `resolve` follows links as the sandbox would and, like `os.path.realpath`, keeps the part of a path
+    that does not exist yet. The reason can quote keys from the file, so escape it before showing it.
+    """
+    if vetting.format not in FORMATS:
+        return f"there is no check for the format {vetting.format}"
+    if vetting.format == "any" or old == new:
+        return None
+    if new and len(new) > LARGEST:
+        return f"it is too large to check: over {LARGEST >> 20} MiB"
+    if vetting.format == "git-link":
+        return None if new is None else gitplaces.link_refusal(path, new, files, resolve)
+    if vetting.format == "git-commondir":
+        return None if new is None else gitplaces.commondir_refusal(path, new, files)
+    try:
+        if vetting.format == "git-config":
+            from fsguard.vetting import gitkeys
+
+            return gitkeys.refusal(
+                old or b"", new or b"", lambda value: gitplaces.may_be_worktree(path, value, files, resolve)
+            )
+        from fsguard.vetting import documents
+
+        return documents.refusal(vetting.format, vetting.keys, old or b"", new or b"")
+    except (ValueError, RecursionError) as error:
+        return f"its old or new content cannot be checked as {vetting.format}: {error}"

@@ -1,0 +1,68 @@
+"""The three ways to send git to another folder: a `.git` file, `commondir` and `core.worktree`."""
+
+import os
+import re
+from collections.abc import Callable
+
+from fsguard import globs
+from fsguard.paths import FilePolicy
+
+Resolve = Callable[[bytes], bytes | None]
+
+_LINK = re.compile(rb"gitdir: ([^\0-\x1f]+)\n?")
+_INNER_GIT_FOLDER = re.compile(rb"(?:^|/)\.git/(?:modules|worktrees)/[^/]")
+_COMMONDIR_PLACE = re.compile(rb".*/\.git/(?:(?:modules|worktrees)/.+/)?worktrees/[^/]+/commondir", re.DOTALL)
+# A folder under `worktrees` without a `commondir` is a repository of its own, with config and hooks.
+_RUNS_CODE = (b"config", b"config.worktree", b"commondir", b"hooks/pre-commit")
+
+
+def _destination(file: bytes, text: bytes, resolve: Resolve) -> bytes | None:
+    """Where a path written in `file` leads, provided that no link, present or future, can bend it.
+
+    `a/../b` is refused even though it is sound today, since `a` could become a link later.
+    """
+    if b".." in re.sub(rb"\A(?:\.\./)*", b"", text + b"/").split(b"/"):
+        return None
+    target = os.path.normpath(os.path.join(os.path.dirname(file), text))
+    return target if resolve(target) == target else None
+
+
+def _is_guarded(folder: bytes, files: FilePolicy) -> bool:
+    verdicts = (files.decide("write", folder + b"/" + name) for name in _RUNS_CODE)
+    return all(verdict.action != "allow" for verdict in verdicts)
+
+
+def link_refusal(path: bytes, content: bytes, files: FilePolicy, resolve: Resolve) -> str | None:
+    link = _LINK.fullmatch(content)
+    if not link:
+        return "a .git file must be the one line `gitdir: PATH`"
+    # The text itself must hold the protected names, or moving the file's folder could lose them.
+    target = _destination(path, link[1], resolve) if _INNER_GIT_FOLDER.search(link[1]) else None
+    if not target or not _INNER_GIT_FOLDER.search(target):
+        return "gitdir must lead straight to a folder under .git/modules or .git/worktrees"
+    if not _is_guarded(target, files):
+        return "gitdir leads to a folder whose config and hooks are not protected"
+    return None
+
+
+def commondir_refusal(path: bytes, content: bytes, files: FilePolicy) -> str | None:
+    if content not in (b"../..\n", b"../..") or not _COMMONDIR_PLACE.fullmatch(path):
+        return "commondir may only be the `../..` of a folder under .git/worktrees"
+    if not _is_guarded(path.rsplit(b"/", 3)[0], files):
+        return "commondir leads to a folder whose config and hooks are not protected"
+    return None
+
+
+def may_be_worktree(config: bytes, value: bytes, files: FilePolicy, resolve: Resolve) -> bool:
+    """Only a submodule needs `core.worktree`, and its files lie in an ordinary writable folder."""
+    if not _INNER_GIT_FOLDER.search(config) or not value.startswith(b"../"):
+        return False
+    target = _destination(config, value, resolve)
+    if not target or b".git" in target.lower().split(b"/"):
+        return False
+    checkouts = (config.partition(b"/.git/")[0], files.workspace)
+    return (
+        any(globs.within(os.path.dirname(target), checkout) for checkout in checkouts)
+        and files.decide("write", target).action == "allow"
+        and not files.leads_to_refusal(target)
+    )
