@@ -43,26 +43,31 @@ def program_name(record: Record) -> str:
     return os.path.basename(record.process[0].program) if record.process else ""
 
 
-def allow_line(record: Record) -> str | None:
-    """The command that lifts this denial and nothing wider, or None if there is none.
+def literal_rule(record: Record) -> str | None:
+    """The rule that names this attempt, or None if there is none.
 
-    The sandbox chose the target, and a person will paste the line. So there is no line for a target that a
-    rule would read as a pattern or a variable, that a terminal cannot show, or that the log holds in part.
+    The sandbox chose the target. So there is no rule for one that would be read as a pattern or a variable,
+    that a terminal cannot show, or that the log holds only in part.
     """
     text = subject(record)
-    if record.decision != "deny" or record.final or record.kind == "http" or text == OVERFLOW:
-        return None
-    if not text.isprintable() or MASK in text or CUT in text:
+    if record.kind == "http" or text == OVERFLOW or not text.isprintable() or MASK in text or CUT in text:
         return None
     if record.kind in HOST_KINDS:
         is_host = re.fullmatch(r"[a-z0-9_][a-z0-9_.-]*|[0-9a-f.]*:[0-9a-f:.]+", record.target)
-        return f"pinfold allow {shlex.quote(text)}" if is_host else None
-    # Inside single quotes, fish gives a backslash a meaning that other shells do not.
+        return text if is_host else None
+    # A backslash is also the one character that fish treats specially inside single quotes.
     if re.search(r"[*?\[\\$]", text) or text.startswith("-"):
         return None
-    if record.kind != "exec" and not text.startswith("/"):
+    return text if record.kind == "exec" or text.startswith("/") else None
+
+
+def allow_line(record: Record) -> str | None:
+    """The command that lifts this denial, safe to paste into a shell."""
+    rule = literal_rule(record)
+    if rule is None or record.decision != "deny" or record.final:
         return None
-    return f"pinfold allow --{record.kind} {shlex.quote(text)}"
+    option = "" if record.kind in HOST_KINDS else f"--{record.kind} "
+    return f"pinfold allow {option}{shlex.quote(rule)}"
 
 
 class Group:
