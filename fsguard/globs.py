@@ -39,6 +39,8 @@ def _component(text: bytes) -> Component:
             runs.append(b"")
         elif question:
             runs[-1] += _CHARACTER
+        elif members.startswith(b"[:"):
+            raise ValueError("a class such as [[:digit:]] is not supported; write a range such as [0-9]")
         elif members and members.isascii():
             listed = b"-".join(map(re.escape, members.split(b"-")))
             runs[-1] += b"(?%s[%s])%s" % (b"!" if negation else b"=", listed, _CHARACTER)

@@ -45,7 +45,8 @@ class PathRule(NamedTuple):
     """`pattern` is absolute and free of symbolic links; `text` is the rule as people are shown it.
 
     A `builtin` rule (baseline or preset) loses a tie. A rule with `vetting` is a `deny_write` on that
-    one name, and does not cover what lies beneath it.
+    one name, and does not cover what lies beneath it. It stands in for a plain `deny_write` that it ties
+    with, so `hooks/*` can be closed and `hooks/*.sample` vetted.
     """
 
     kind: Kind
@@ -60,14 +61,21 @@ class PathRule(NamedTuple):
 class _Match(NamedTuple):
     group: int
     access: Access
-    rank: tuple[bool, bool, int, bool]
+    rank: tuple[bool, bool, int]
+    hides: bool
     verdict: Verdict
+
+    def order(self) -> tuple[object, ...]:
+        # The rule's text settles a full tie, so that the order of rules never matters.
+        vetting = self.verdict.vetting
+        return self.rank, self.hides, vetting is not None, self.verdict[:4], vetting or ()
 
 
 class _Node:
-    __slots__ = ("any_depth", "literals", "loops", "matches", "wildcards")
+    __slots__ = ("any_depth", "literals", "loops", "matches", "searches", "wildcards")
 
-    def __init__(self, loops: bool = False) -> None:
+    def __init__(self, loops: bool = False, searches: int = 0) -> None:
+        self.searches = searches  # How many `**` lead here.
         self.literals: dict[bytes, _Node] = {}
         self.wildcards: dict[re.Pattern[bytes], _Node] = {}
         self.any_depth: _Node | None = None
@@ -76,10 +84,11 @@ class _Node:
 
     def child(self, component: globs.Component) -> "_Node":
         if component.literal is not None:
-            return self.literals.setdefault(component.literal, _Node())
+            return self.literals.setdefault(component.literal, _Node(searches=self.searches))
         if component.expression is not None:
-            return self.wildcards.setdefault(re.compile(component.expression, re.DOTALL), _Node())
-        self.any_depth = self.any_depth or _Node(loops=True)
+            expression = re.compile(component.expression, re.DOTALL)
+            return self.wildcards.setdefault(expression, _Node(searches=self.searches))
+        self.any_depth = self.any_depth or _Node(loops=True, searches=self.searches + 1)
         return self.any_depth
 
     def leads_to_refusal(self) -> bool:
@@ -174,17 +183,20 @@ class FilePolicy:
         """Whether this very name is a step toward a refused one, as `.git` is toward `.git/hooks`.
 
         Such a name must not become a symbolic link, or the refused name would lead somewhere writable.
+        A pattern's first `**` does not count, since it passes through every name. A later one does:
+        `**/.git/modules/**/config` allows no link under `modules`.
         """
-        return any(not node.loops and node.leads_to_refusal() for node in self.locate(path).pending)
+        pending = self.locate(path).pending
+        return any((not node.loops or node.searches > 1) and node.leads_to_refusal() for node in pending)
 
     def _add(self, root: _Node, group: int, rule: PathRule) -> None:
         components = globs.parse(rule.pattern.lower() if self.fold_case else rule.pattern)
         node = functools.reduce(_Node.child, components, root)
         literal = all(component.literal is not None for component in components)
         for access, action in EFFECTS[rule.kind].items():
-            rank = (literal, not rule.builtin, STRICTNESS[action], rule.vetting is None)
+            rank = (literal, not rule.builtin, STRICTNESS[action])
             verdict = Verdict(action, rule.text, rule.source, rule.reason, rule.vetting)
-            node.matches.append(_Match(group, access, rank, verdict))
+            node.matches.append(_Match(group, access, rank, rule.kind == "deny_read", verdict))
 
     def _locate_folder(self, folder: bytes) -> tuple[Position, bool]:
         position, private, walked = self._root, False, b""
@@ -202,19 +214,35 @@ class FilePolicy:
                 reached.append(node.any_depth)
         if not matches and not parent.verdicts["write"].vetting:
             return Position(frozenset(reached), parent.inherited, parent.verdicts)
-        # The rule's text settles a full tie, so that the order of rules never matters.
-        matches.sort(key=lambda match: (match.rank, match.verdict[:4]))
-        here = parent.inherited | {(match.group, match.access): match.verdict for match in matches}
+        matches.sort(key=_Match.order)
+        best = {(match.group, match.access): match for match in matches}
         inherited = parent.inherited | {
             (match.group, match.access): match.verdict for match in matches if not match.verdict.vetting
         }
+        here = parent.inherited | {
+            key: self._vetted(match, matches, parent) if match.verdict.vetting else match.verdict
+            for key, match in best.items()
+        }
         verdicts = dict(self._defaults)
-        for (group, access), verdict in sorted(here.items(), key=lambda item: item[0]):
-            if group == 0 or verdict.action == "deny":
-                verdicts[access] = verdict
-        if verdicts["write"].vetting:
-            # Vetting narrows a write. It must not open one where the folder is closed.
-            surrounding = inherited.get((0, "write"), self._defaults["write"])
-            if surrounding.action != "allow":
-                verdicts["write"] = surrounding._replace(action="deny")
+        for group, access in sorted(here):
+            verdict = here[group, access]
+            verdicts[access] = _with_veto(verdicts[access], verdict) if group else verdict
         return Position(frozenset(reached), inherited, verdicts)
+
+    def _vetted(self, winner: _Match, matches: list[_Match], parent: Position) -> Verdict:
+        """Vetting narrows a write. It must not open one that would be closed without it."""
+        key = (winner.group, winner.access)
+        without = parent.inherited.get(key, None if winner.group else self._defaults["write"])
+        for match in matches:
+            if (match.group, match.access) == key and match.rank != winner.rank and not match.verdict.vetting:
+                without = match.verdict
+        return without._replace(action="deny") if without and without.action != "allow" else winner.verdict
+
+
+def _with_veto(verdict: Verdict, veto: Verdict) -> Verdict:
+    if veto.action != "deny":
+        return verdict
+    if not veto.vetting or verdict.action == "allow" or verdict.vetting == veto.vetting:
+        return veto
+    # A verdict carries one check. Where a write would have to pass two, or a question too, it is refused.
+    return verdict._replace(action="deny", vetting=None)
