@@ -71,6 +71,6 @@ prepare() {
     echo "Installing pinfold and its dependencies" >&2
     # setuptools would pack files that an earlier build left here, though their sources are gone.
     rm -rf build/lib pinfold.egg-info
-    "$venv/bin/python" -m pip install --quiet ".${1:+[$1]}"
+    "$venv/bin/python" -m pip install -qq ".${1:+[$1]}"
     touch "$stamp" "$venv/installed"
 }

@@ -23,6 +23,7 @@ def needed_paths(config):
 def isolate_on_linux(config, scratch):
     namespaces.leave_the_network()
     namespaces.make_mounts_private()
+    namespaces.resolve_on_loopback(scratch)
     shown = namespaces.show_outside_temp(scratch)
     if os.geteuid() == 0:
         namespaces.add_tester(scratch)

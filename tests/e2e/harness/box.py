@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 import tomlkit
 
+from tests.e2e.harness import attempts, client
+
 CHECKOUT = Path(__file__).resolve().parents[3]
 # Not the virtual environment's: that may lie under /tmp, which a sandbox does not see.
 PYTHON = os.path.realpath(sys.executable)
@@ -46,6 +48,10 @@ def wait_for(condition, seconds=20):
 
 def python_command(source, *arguments):
     return [PYTHON, "-c", textwrap.dedent(source), *arguments]
+
+
+def attempt_command(tries):
+    return python_command(Path(attempts.__file__).read_text(), json.dumps(tries))
 
 
 def policy_text(text, tables):
@@ -104,6 +110,10 @@ class Box:
         path.symlink_to(target)
         return self.own(path)
 
+    def provide(self, module):
+        """Copies one of the tests' modules into the workspace, where `python` can import it by name."""
+        return self.write(os.path.basename(module.__file__), Path(module.__file__).read_text())
+
     def read(self, name):
         return self.path(name).read_text()
 
@@ -156,6 +166,15 @@ class Box:
 
     def shell(self, script, *arguments, **keywords):
         return self.run("sh", "-c", textwrap.dedent(script), "sh", *arguments, **keywords)
+
+    def attempt(self, tries, **keywords):
+        """`attempt({"name": "open('x')"})` runs each line inside. Gives `{"name": "ok"}`, or "EACCES"."""
+        return self.run(*attempt_command(tries), **keywords).json()
+
+    def reach(self, targets, **keywords):
+        """Requests a page from inside for each (route, host, port). Gives what came back, or the error."""
+        self.provide(client)
+        return self.run(PYTHON, "client.py", input=json.dumps(list(targets)), **keywords).json()
 
     def pinfold(self, *words, **keywords):
         return self.native(self.program, *words, **keywords)

@@ -4,6 +4,7 @@ import ctypes
 import fcntl
 import os
 import pwd
+import re
 import socket
 import stat
 import struct
@@ -11,11 +12,12 @@ from pathlib import Path
 
 CLONE_NEWNS, CLONE_NEWUSER, CLONE_NEWNET = 0x20000, 0x10000000, 0x40000000
 MS_BIND, MS_REC, MS_PRIVATE = 0x1000, 0x4000, 0x40000
-SIOCSIFFLAGS, IFF_UP = 0x8914, 1
+SIOCSIFFLAGS, SIOCSIFADDR, SIOCSIFNETMASK, IFF_UP = 0x8914, 0x8916, 0x891C, 1
 CAPABILITY_VERSION_3 = 0x20080522
 CAP_NET_ADMIN, CAP_SYS_ADMIN = 12, 21
 PR_CAP_AMBIENT, PR_CAP_AMBIENT_RAISE = 47, 2
 TESTER_ID = 61000
+OTHER_ADDRESS = "198.51.100.77"  # The namespace's own, for servers that must not look like loopback.
 
 
 def call(name, *arguments):
@@ -48,6 +50,9 @@ def leave_the_network():
     call("unshare", CLONE_NEWNET)
     with socket.socket() as control:
         fcntl.ioctl(control, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+        for request, address in ((SIOCSIFADDR, OTHER_ADDRESS), (SIOCSIFNETMASK, "255.255.255.255")):
+            packed = socket.inet_aton(address)
+            fcntl.ioctl(control, request, struct.pack("16sH2x4s16x", b"lo:1", socket.AF_INET, packed))
     Path("/proc/sys/net/ipv4/ip_unprivileged_port_start").write_text("0")
 
 
@@ -69,16 +74,28 @@ def show_outside_temp(folder):
     raise OSError("there is no empty folder, such as /srv, to mount the scratch space on")
 
 
+def replace_file(path, text, folder):
+    copy = folder / path.name
+    copy.write_text(text)
+    bind(copy, path)
+
+
 def add_tester(folder):
-    """Gives the unprivileged user a name, in a copy of /etc/passwd: ssh will not start without one."""
+    """Gives the unprivileged user a name: ssh will not start without one."""
     try:
         pwd.getpwuid(TESTER_ID)
     except KeyError:
-        copy = folder / "passwd"
-        entry = f"tester:x:{TESTER_ID}:{TESTER_ID}::/nonexistent:/bin/sh\n"
-        copy.write_text(Path("/etc/passwd").read_text() + entry)
-        copy.chmod(0o644)
-        bind(copy, "/etc/passwd")
+        users = Path("/etc/passwd")
+        replace_file(users, f"{users.read_text()}tester:x:{TESTER_ID}:{TESTER_ID}::/:/bin/sh\n", folder)
+
+
+def resolve_on_loopback(folder):
+    """Sends lookups to 127.0.0.1, where a test may listen, and never to a service of the machine's."""
+    resolvers, switch = Path("/etc/resolv.conf"), Path("/etc/nsswitch.conf")
+    if resolvers.exists():
+        replace_file(resolvers, "nameserver 127.0.0.1\n", folder)
+    if switch.exists():
+        replace_file(switch, re.sub(r"(?m)^hosts:.*", "hosts: files dns", switch.read_text()), folder)
 
 
 def open_the_way_to(paths):
@@ -91,10 +108,14 @@ def open_the_way_to(paths):
     os.chdir(os.getcwd())
 
 
+def mount_tmpfs(folder):
+    call("mount", b"tmpfs", os.fsencode(folder), b"tmpfs", 0, b"mode=755")
+
+
 def cover(folder, names):
     """Lays an open folder over `folder`, holding only its entries called `names`."""
     beneath = os.open(folder, os.O_PATH)
-    call("mount", b"tmpfs", os.fsencode(folder), b"tmpfs", 0, b"mode=755")
+    mount_tmpfs(folder)
     for name in names:
         source, target = Path(f"/proc/thread-self/fd/{beneath}", name), folder / name
         if source.is_symlink():

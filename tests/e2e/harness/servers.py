@@ -7,6 +7,7 @@ import socketserver
 import ssl
 from typing import NamedTuple
 
+import dnslib
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -71,6 +72,32 @@ class UdpServer(Recording, socketserver.UDPServer):
     def finish_request(self, request, client_address):
         self.datagrams.append(request[0])
         self.socket.sendto(self.answer(request[0]), client_address)
+
+    def exchange(self, datagram):
+        with socket.socket(type=socket.SOCK_DGRAM) as sender:
+            sender.sendto(datagram, self.server_address)
+            return sender.recv(65536)
+
+
+class Resolver(UdpServer):
+    """The name server of everything outside the sandbox. A name that is not in `addresses` is an error."""
+
+    def __init__(self, addresses=None):
+        self.addresses = addresses or {}
+        super().__init__(self.resolve, port=53)
+
+    @property
+    def names(self):
+        return [str(dnslib.DNSRecord.parse(query).q.qname).rstrip(".") for query in self.datagrams]
+
+    def resolve(self, datagram):
+        query = dnslib.DNSRecord.parse(datagram)
+        reply, address = query.reply(), self.addresses.get(str(query.q.qname).rstrip("."))
+        if address is None:
+            reply.header.rcode = dnslib.RCODE.SERVFAIL
+        elif query.q.qtype == dnslib.QTYPE.A:
+            reply.add_answer(dnslib.RR(query.q.qname, rdata=dnslib.A(address)))
+        return reply.pack()
 
 
 class HttpHandler(http.server.BaseHTTPRequestHandler):
