@@ -1,0 +1,91 @@
+"""`pinfold policy`: the effective policy, with the origin of each rule."""
+
+import argparse
+import itertools
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from fsguard.paths import PathRule
+from pinfold.cli import complain
+from pinfold.config import options
+from pinfold.config.load import preview
+from pinfold.config.settings import Settings
+from pinfold.escape import printable
+
+VERSION = 1
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_policy_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def row(key: str, match: str, source: str, reason: str = "", **details: object) -> dict[str, Any]:
+    return {"key": key, "match": match, "source": source, "reason": reason, **details}
+
+
+def path_row(rule: PathRule, final: bool) -> dict[str, Any]:
+    vetting = {"vet": rule.vetting.format, "keys": rule.vetting.keys} if rule.vetting else {}
+    pattern = os.fsdecode(rule.pattern)
+    return row(f"filesystem.{rule.kind}", pattern, rule.source, rule.reason, final=final, **vetting)
+
+
+def rules(settings: Settings) -> Iterator[dict[str, Any]]:
+    """A `final` denial is one that no repository's file can reopen."""
+    hosts, guard = settings.hosts, settings.guard
+    for section, policy in (("network", hosts), ("commands", guard.commands)):
+        for rule in policy.rules:
+            final = rule.action == "deny" and any(rule in veto for veto in policy.vetoes)
+            yield row(f"{section}.{rule.action}", rule.text, rule.source, rule.reason, final=final)
+    for exempt in settings.taint.exempt.rules:
+        yield row("network.after_secret_read_allow", exempt.text, exempt.source, exempt.reason)
+    for socket in guard.sockets:
+        yield row("network.sockets", os.fsdecode(socket.path), socket.source)
+    vetoed = [rule for veto in guard.files.vetoes for rule in veto if rule.kind.startswith("deny")]
+    for path_rule in dict.fromkeys([*guard.files.rules, *vetoed]):
+        yield path_row(path_rule, path_rule in vetoed)
+
+
+def summary(settings: Settings) -> dict[str, Any]:
+    """Variables go by name alone, since their values can be secrets."""
+    return {
+        "workspace": settings.workspace,
+        "mode": settings.guard.files.mode,
+        "presets": list(settings.presets),
+        "cache": settings.cache,
+        "private_folders": [os.fsdecode(folder) for folder in settings.guard.files.private],
+        "network.expose": list(settings.expose),
+        "network.private": sorted(settings.hosts.private),
+        "network.hosts": settings.hosts.fixed,
+        "network.after_secret_read": settings.taint.action,
+        "approval.policy": settings.approval.policy,
+        "approval.timeout": settings.approval.timeout,
+        "audit.reads": settings.guard.audit_reads,
+        "env": sorted(settings.environment),
+    }
+
+
+def lines(settings: Settings) -> Iterator[str]:
+    for name, value in summary(settings).items():
+        if value not in ([], {}):
+            yield f"{name} = {json.dumps(value, ensure_ascii=False)}"
+    by_key = sorted(rules(settings), key=lambda rule: rule["key"])
+    for key, group in itertools.groupby(by_key, key=lambda rule: rule["key"]):
+        yield from ("", key)
+        for rule in group:
+            remarks = [rule["source"], "final" if rule.get("final") else "", rule.get("vet") and "vetted"]
+            reason = f": {rule['reason']}" if rule["reason"] else ""
+            yield f"  {rule['match']:<55} {', '.join(filter(None, remarks))}{reason}"
+
+
+def main(arguments: argparse.Namespace) -> int:
+    settings = preview(options.from_arguments(arguments), os.environ, os.getcwd())
+    for note in settings.notes:
+        complain(note)
+    if arguments.json:
+        print(json.dumps({"v": VERSION, **summary(settings), "rules": list(rules(settings))}, indent=1))
+    else:
+        print("\n".join(map(printable, lines(settings))))
+    return 0

@@ -1,0 +1,78 @@
+"""Compiles a stack of layers into the settings of a run. Trust is not its concern."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from fsguard import globs
+from fsguard.commands import CommandPolicy, CommandRule, parse_command_rule
+from fsguard.policy import Policy, SocketRule
+from fsguard.verdict import Action
+from pinfold.config import implied, network
+from pinfold.config.discovery import Site
+from pinfold.config.environment import child_environment
+from pinfold.config.filesystem import PathCompiler
+from pinfold.config.keys import Entry
+from pinfold.config.layers import Layer, compile_entries, setting, vetoes
+from pinfold.config.patterns import Route
+from pinfold.config.settings import Approval, Settings
+
+
+def command_rule(paths: PathCompiler, action: Action, layer: Layer, entry: Entry) -> CommandRule | None:
+    key, conditions = f"commands.{action}", dict(entry.details)
+    if place := conditions.get("path"):
+        route = paths.grant(layer, key, place) if action == "allow" else paths.route(layer, key, place, False)
+        if route is None:
+            return None
+        conditions["path"] = route.target
+    try:
+        return parse_command_rule(
+            action, entry.match, layer.source, entry.reason, layer.builtin, **conditions
+        )
+    except ValueError as error:
+        raise ValueError(f"`{entry.match}`: {error}") from None
+
+
+def command_policy(layers: Sequence[Layer], paths: PathCompiler) -> CommandPolicy:
+    rules = [
+        (layer, rule)
+        for action in network.ACTIONS
+        for layer, rule in compile_entries(layers, f"commands.{action}", partial(command_rule, paths, action))
+        if rule
+    ]
+    return CommandPolicy([rule for _, rule in rules], vetoes(rules, lambda rule: rule.action == "deny"))
+
+
+def socket_routes(layers: Sequence[Layer], paths: PathCompiler) -> Iterator[tuple[SocketRule, Route]]:
+    def build(layer: Layer, entry: Entry) -> tuple[SocketRule, Route] | None:
+        if (route := paths.grant(layer, "network.sockets", entry.match)) is None:
+            return None
+        path, is_whole = globs.base(route.target)
+        if not is_whole:
+            raise ValueError(f"`{entry.match}`: a socket is listed by its path, without wildcards")
+        return SocketRule(path, entry.match, layer.source), route
+
+    return (found for _, found in compile_entries(layers, "network.sockets", build) if found)
+
+
+def build_settings(site: Site, layers: Sequence[Layer]) -> Settings:
+    environment = child_environment(layers, site)
+    paths = PathCompiler(site, layers)
+    sockets = dict(socket_routes(layers, paths))
+    guard = Policy(
+        paths.policy(environment, list(sockets.values())),
+        command_policy(layers, paths),
+        tuple(sockets),
+        setting(layers, "audit.reads")[0],
+    )
+    return Settings(
+        workspace=site.workspace,
+        hosts=network.host_policy(layers),
+        guard=guard,
+        environment=environment,
+        expose=network.exposed_ports(layers),
+        approval=Approval(setting(layers, "approval.policy")[0], setting(layers, "approval.timeout")[0]),
+        taint=network.taint(layers),
+        notes=tuple(dict.fromkeys(paths.notes)),
+        cache=site.cache,
+        presets=implied.preset_names(layers),
+    )

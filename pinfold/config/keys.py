@@ -1,0 +1,200 @@
+"""The keys of a policy file: how each is read, and what a change to it means for trust.
+
+A new key is one row of `KEYS`. Readers raise ValueError, and the caller adds the file and the key.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, NamedTuple
+
+from fsguard.vetting.check import FORMATS, KEYED_FORMATS
+from pinfold.config.options import MODES
+
+VERSION = 1
+UNSUPPORTED = ("network.upstream", "http", "secrets", "limits", "expect")
+
+Reader = Callable[[object], Any]
+
+
+class Entry(NamedTuple):
+    """One member of a list or table. `details` holds its further fields, sorted by name."""
+
+    match: str
+    reason: str = ""
+    details: tuple[tuple[str, Any], ...] = ()
+
+    def detail(self, name: str) -> Any:
+        return dict(self.details).get(name)
+
+
+class Key(NamedTuple):
+    """Entries of all layers add up. Of a "setting", the last layer's value holds.
+
+    A "question" can stand in for a grant or a denial, so both adding and dropping one can widen.
+    `order` lists a setting's values from narrow to wide.
+    """
+
+    read: Reader
+    effect: Literal["grant", "question", "denial", "setting"]
+    order: tuple[object, ...] = ()
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    import difflib
+
+    listed = sorted(choices)
+    nearest = difflib.get_close_matches(word.lower(), listed, n=1)
+    return f"Did you mean `{nearest[0]}`?" if nearest else f"The choices are: {', '.join(listed)}."
+
+
+def mismatch(wanted: str, value: object) -> ValueError:
+    kinds: dict[type, str] = {list: "a list", dict: "a table", bool: str(value).lower(), str: f'"{value}"'}
+    return ValueError(f"expected {wanted}, found {kinds.get(type(value), value)}")
+
+
+def string(value: object) -> str:
+    if not isinstance(value, str):
+        raise mismatch("text in quotes", value)
+    if "\0" in value:
+        raise ValueError("text cannot hold a NUL character")
+    return value
+
+
+def word(value: object) -> str:
+    text = string(value)
+    if not text.strip():
+        raise ValueError("an entry cannot be empty")
+    if text != text.strip():
+        raise ValueError(f'"{text}" starts or ends with a space: write "{text.strip()}"')
+    return text
+
+
+def boolean(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise mismatch("true or false, without quotes", value)
+    return value
+
+
+def version(value: object) -> int:
+    if type(value) is int and value > VERSION:
+        raise ValueError(f"the file is for a newer pinfold (format {value}). Upgrade pinfold.")
+    if type(value) is not int or value != VERSION:
+        raise mismatch(f"the number {VERSION}", value)
+    return value
+
+
+def duration(value: object) -> float:
+    found = isinstance(value, str) and re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]+)?)([smh])", value)
+    if not found or not float(found[1]):
+        raise mismatch('a time above zero, such as "30s", "2m" or "1h"', value)
+    return float(found[1]) * {"s": 1, "m": 60, "h": 3600}[found[2]]
+
+
+def port(value: object) -> str:
+    if type(value) is not int or not 0 < value < 65536:
+        raise mismatch("a port from 1 to 65535, without quotes", value)
+    return str(value)
+
+
+def variable_name(value: object) -> str:
+    name = word(value)
+    if "=" in name:
+        raise ValueError(f'"{name}" is not the name of a variable; a value belongs in env.set')
+    return name
+
+
+def one_of(*choices: str) -> Reader:
+    def read(value: object) -> str:
+        if (text := string(value)) not in choices:
+            raise ValueError(f'"{text}" is not a valid value. {suggest(text, choices)}')
+        return text
+
+    return read
+
+
+def list_of(read_item: Reader) -> Reader:
+    def read(value: object) -> tuple[Any, ...]:
+        if not isinstance(value, list):
+            raise mismatch("a list in [brackets]", value)
+        return tuple(map(read_item, value))
+
+    return read
+
+
+def read_fields(table: Mapping[str, object], readers: Mapping[str, Reader]) -> dict[str, Any]:
+    fields = {}
+    for name, value in table.items():
+        if name not in readers:
+            raise ValueError(f"an entry has no field `{name}`. {suggest(name, readers)}")
+        try:
+            fields[name] = readers[name](value)
+        except ValueError as error:
+            raise ValueError(f"`{name}`: {error}") from None
+    return fields
+
+
+def entries(read_match: Reader = word, **details: Reader) -> Reader:
+    def read(value: object) -> Entry:
+        if not isinstance(value, dict):
+            return Entry(read_match(value))
+        fields = read_fields(value, {"match": read_match, "reason": string, **details})
+        if "match" not in fields:
+            raise ValueError('an entry written as a table needs `match`, as in { match = "..." }')
+        if ("keys" in fields) != (fields.get("vet") in KEYED_FORMATS):
+            raise ValueError(
+                f"`keys` goes with these values of `vet`, which need it: {', '.join(KEYED_FORMATS)}"
+            )
+        return Entry(fields.pop("match"), fields.pop("reason", ""), tuple(sorted(fields.items())))
+
+    return list_of(read)
+
+
+def pairs(read_name: Reader) -> Reader:
+    def read(table: object) -> tuple[Entry, ...]:
+        if not isinstance(table, dict):
+            raise mismatch('a table such as { "NAME" = "value" }', table)
+        if dotted := [name for name, value in table.items() if isinstance(value, dict)]:
+            raise ValueError(f"`{dotted[0]}` holds a table; a name with dots in it goes in quotes")
+        values = read_fields(table, dict.fromkeys(table, string))
+        return tuple(Entry(read_name(name), "", (("value", value),)) for name, value in values.items())
+
+    return read
+
+
+def choice(*narrow_to_wide: str) -> Key:
+    return Key(one_of(*narrow_to_wide), "setting", narrow_to_wide)
+
+
+PLAIN = entries()
+COMMANDS = entries(path=word, sha256=word, written=boolean, team_id=word, signing_id=word, platform=boolean)
+
+KEYS: dict[str, Key] = {
+    "version": Key(version, "setting"),
+    "mode": choice(*MODES),
+    "presets": Key(PLAIN, "grant"),
+    "network.allow": Key(PLAIN, "grant"),
+    "network.ask": Key(PLAIN, "question"),
+    "network.deny": Key(PLAIN, "denial"),
+    "network.expose": Key(entries(port), "grant"),
+    "network.sockets": Key(PLAIN, "grant"),
+    "network.private": Key(PLAIN, "grant"),
+    "network.hosts": Key(pairs(word), "question"),
+    "network.after_secret_read": choice("deny", "ask", "allow"),
+    "network.after_secret_read_allow": Key(PLAIN, "grant"),
+    "filesystem.read": Key(PLAIN, "grant"),
+    "filesystem.write": Key(PLAIN, "grant"),
+    "filesystem.ask_read": Key(PLAIN, "question"),
+    "filesystem.ask_write": Key(PLAIN, "question"),
+    "filesystem.deny_read": Key(PLAIN, "denial"),
+    "filesystem.deny_write": Key(entries(vet=one_of(*FORMATS), keys=list_of(word)), "denial"),
+    "commands.allow": Key(COMMANDS, "grant"),
+    "commands.ask": Key(COMMANDS, "question"),
+    "commands.deny": Key(COMMANDS, "denial"),
+    "env.pass": Key(entries(variable_name), "grant"),
+    "env.set": Key(pairs(variable_name), "grant"),
+    "approval.policy": choice("never", "ask"),
+    "approval.timeout": Key(duration, "setting"),
+    "audit.reads": Key(boolean, "setting", (True, False)),
+}
+
+SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}

@@ -1,0 +1,60 @@
+"""The way in: from flags, variables and a folder to settings."""
+
+from collections.abc import Mapping
+
+from egress.policy import HostPolicy
+from pinfold.config import discovery, implied, trust
+from pinfold.config.build import build_settings
+from pinfold.config.discovery import MANAGED_FILE, Sources
+from pinfold.config.options import Options
+from pinfold.config.patterns import literal
+from pinfold.config.settings import Settings
+from pinfold.errors import PinfoldError
+
+
+def settings_as_written(sources: Sources) -> Settings:
+    """Whatever enforces these must check trust as well."""
+    site = sources.site
+    repo = [sources.config] if sources.config else discovery.repo_layers(site.workspace, sources.files)
+    return build_settings(site, discovery.stack(sources, repo))
+
+
+def preview(options: Options, environ: Mapping[str, str], cwd: str) -> Settings:
+    """The settings as written, with a note if a run would first need them trusted."""
+    sources = discovery.gather(options, environ, cwd)
+    settings = settings_as_written(sources)
+    if not trust.untrusted_changes(sources):
+        return settings
+    note = "this is the policy as written. It is not trusted yet, and a run needs `pinfold trust` first."
+    return settings._replace(notes=(*settings.notes, note))
+
+
+def load_settings(
+    options: Options, environ: Mapping[str, str], cwd: str, *, ask: bool = True, managed: str = MANAGED_FILE
+) -> Settings:
+    """Raises PinfoldError unless the policy is valid and trusted. With `ask`, a terminal can trust it."""
+    sources = discovery.gather(options, environ, cwd, managed)
+    settings = settings_as_written(sources)
+    refuse_broad_workspace(sources, settings)
+    trust.require_trust(sources, ask)
+    return settings
+
+
+def load_hosts(options: Options, environ: Mapping[str, str], cwd: str) -> HostPolicy:
+    """The host rules alone, for a proxy, which may start in any folder."""
+    sources = discovery.gather(options, environ, cwd)
+    hosts = settings_as_written(sources).hosts
+    trust.require_trust(sources)
+    return hosts
+
+
+def refuse_broad_workspace(sources: Sources, settings: Settings) -> None:
+    site, files = sources.site, settings.guard.files
+    if not implied.within(site.home, site.workspace):
+        return
+    if not any(rule.kind == "write" and rule.pattern == literal(site.workspace) for rule in files.rules):
+        spelling = "~" if site.workspace == site.home else site.workspace
+        raise PinfoldError(
+            f"the workspace would be {site.workspace}, which makes all of your files writable. "
+            f"Start in a project's folder, or ask for that with `--allow-write {spelling}`."
+        )
