@@ -1,0 +1,135 @@
+"""Answers DNS queries from the policy. No query is ever forwarded."""
+
+import contextlib
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+from dnslib import AAAA, CLASS, OPCODE, QTYPE, RCODE, RR, A, DNSHeader, DNSRecord
+
+from egress.checkpoint import SHOWN_NAME_LENGTH, Checkpoint, failed
+from egress.events import Attempt
+from egress.memory import Memory
+from egress.names import normalise
+from egress.policy import UNLISTED
+from egress.refusals import Refusal, built_in
+from egress.standins import StandIns
+
+TTL_SECONDS = 30
+UDP_BYTES = 512
+MOST_QUERY_BYTES = 1232
+SEARCH_SECONDS = 10
+REVERSE_ZONES = (".in-addr.arpa", ".ip6.arpa")
+
+
+def host_search_domains() -> tuple[str, ...]:
+    """What a resolver that was set up from this machine appends to a name that it does not find."""
+    domains = [socket.gethostname().partition(".")[2]]
+    with contextlib.suppress(OSError), open("/etc/resolv.conf", errors="replace") as file:
+        for words in map(str.split, file):
+            if words[:1] in (["search"], ["domain"]):
+                domains += words[1:]
+    return tuple(filter(None, (domain.lower().strip(".") for domain in domains)))
+
+
+def parse_query(packet: bytes) -> DNSRecord | None:
+    if len(packet) > MOST_QUERY_BYTES:
+        return None
+    try:
+        query = DNSRecord.parse(packet)
+    except Exception:  # dnslib lets more than its own error out, RecursionError among them.
+        return None
+    return None if query.header.qr else query
+
+
+class Responder:
+    """With no `stand_ins`, an allowed name gets its real addresses, checked as for a connection."""
+
+    def __init__(self, checkpoint: Checkpoint, stand_ins: StandIns | None, search: Sequence[str]) -> None:
+        self.checkpoint, self.stand_ins, self.search = checkpoint, stand_ins, search
+        self.asked: Memory[str, bool] = Memory(SEARCH_SECONDS)
+        self.own_name = socket.gethostname().lower()
+
+    async def respond(self, packet: bytes, client: Any, datagram: bool) -> bytes | None:
+        query = parse_query(packet)
+        if query is None:
+            return None
+        reply = DNSRecord(DNSHeader(id=query.header.id, qr=1, aa=1, ra=1, rd=query.header.rd))
+        if query.header.opcode != OPCODE.QUERY or len(query.questions) != 1 or query.q.qclass != CLASS.IN:
+            reply.header.opcode, reply.header.rcode = query.header.opcode, RCODE.NOTIMP
+            return bytes(reply.pack())
+        reply.add_question(query.q)
+        try:
+            addresses = await self.addresses(query.q.qname.label, query.q.qtype, client)
+        except Refusal as refusal:
+            addresses = None
+            reply.header.rcode = RCODE.SERVFAIL if refusal.status == 502 else RCODE.NXDOMAIN
+        else:
+            reply.header.rcode = RCODE.NXDOMAIN if addresses is None else RCODE.NOERROR
+        for address in addresses or ():
+            kind, data = (QTYPE.AAAA, AAAA) if ":" in address else (QTYPE.A, A)
+            if kind == query.q.qtype:
+                reply.add_answer(RR(query.q.qname, kind, ttl=TTL_SECONDS, rdata=data(address)))
+        return pack(reply, datagram)
+
+    async def addresses(self, labels: Sequence[bytes], kind: int, client: Any) -> Sequence[str] | None:
+        """None for a routine probe, which fails without a record."""
+        if not labels:
+            return None
+        name = self.read_name(labels, client)
+        if name == "localhost":
+            return "127.0.0.1", "::1"
+        if name.endswith(REVERSE_ZONES):
+            return None
+        attempt = self.decide(name, client)
+        self.asked.put(name, True)
+        if attempt.verdict.action == "deny":
+            if self.is_probe(name):
+                return None
+            raise self.checkpoint.refuse(attempt)
+        if kind not in (QTYPE.A, QTYPE.AAAA) or (self.stand_ins and kind == QTYPE.AAAA):
+            return ()
+        if self.stand_ins:
+            if attempt.verdict.action == "allow":  # An `ask` is put when the program connects.
+                self.checkpoint.permit(attempt)
+            return (self.stand_ins.address_for(name),)
+        answer = await self.checkpoint.settle(attempt)
+        addresses = await self.checkpoint.checked_addresses(attempt, answer)
+        self.checkpoint.permit(attempt, answer)
+        return addresses
+
+    def read_name(self, labels: Sequence[bytes], client: Any) -> str:
+        text = ".".join(label.decode(errors="backslashreplace").replace(".", "\\.") for label in labels)
+        try:
+            return normalise(text)
+        except ValueError as error:
+            verdict = built_in("bad name", str(error))
+            raise self.checkpoint.refuse(
+                Attempt("dns", text[:SHOWN_NAME_LENGTH], None, "dns", verdict, client)
+            ) from None
+
+    def decide(self, name: str, client: Any) -> Attempt:
+        attempt = Attempt("dns", name, None, "dns", UNLISTED, client)
+        try:
+            return attempt._replace(verdict=self.checkpoint.policy.decide_name(name))
+        except Exception as error:
+            return failed(attempt, "deciding", error)
+
+    def is_probe(self, name: str) -> bool:
+        """This machine's own name, or a search domain behind a name that is allowed or was just asked for."""
+        stems = [name.removesuffix(f".{domain}") for domain in self.search if name.endswith(f".{domain}")]
+        return self.own_name in (name, *stems) or any(
+            self.asked.get(stem) or self.decide(stem, None).verdict.action != "deny" for stem in stems
+        )
+
+
+def pack(reply: DNSRecord, datagram: bool) -> bytes | None:
+    try:
+        packet = bytes(reply.pack())
+        if datagram and len(packet) > UDP_BYTES:
+            reply.header.tc, reply.rr = 1, []
+            packet = bytes(reply.pack())
+    except Exception:  # dnslib parses names that it will not write, such as overlong ones.
+        reply.questions, reply.rr = [], []
+        packet = bytes(reply.pack())
+    return packet

@@ -1,0 +1,75 @@
+"""Turns a clearance into a connection, directly or through a company's proxy."""
+
+import errno
+
+from egress.checkpoint import Checkpoint, Clearance
+from egress.dial import dial
+from egress.limits import HEAD_BYTES
+from egress.messages import HEAD_END, Headers, parse_response, write_head
+from egress.names import is_address, join_host_port
+from egress.refusals import Failure
+from egress.resolver import Unresolved
+from egress.upstream import Proxy
+from egress.wire import TooLong, Wire, after
+
+
+def proxy_headers(proxy: Proxy) -> Headers:
+    return [(b"Proxy-Authorization", proxy.authorization)] if proxy.authorization else []
+
+
+def unreachable(what: str, error: Exception) -> Failure:
+    if isinstance(error, TimeoutError):
+        return Failure(504, f"pinfold allows this, but {what} did not answer in time")
+    status = 503 if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE) else 502
+    cause = getattr(error, "strerror", None) or str(error) or "it broke off"
+    return Failure(status, f"pinfold allows this, but could not reach {what}: {cause}")
+
+
+def proxy_refused(proxy: Proxy, status: int) -> Failure:
+    """Only the number is passed on, since a proxy's own text may quote the credentials."""
+    return Failure(502, f"pinfold allows this, but the upstream proxy {proxy} answered {status}")
+
+
+async def reach_proxy(checkpoint: Checkpoint, proxy: Proxy) -> Wire:
+    """The user named this proxy, so its address may be of any class."""
+    limits = checkpoint.limits
+    try:
+        addresses = (
+            (proxy.host,)
+            if is_address(proxy.host)
+            else await checkpoint.resolver.resolve(proxy.host, limits.resolve)
+        )
+        return Wire(await dial(addresses, proxy.port, after(limits.connect)))
+    except (OSError, Unresolved) as error:
+        raise unreachable(f"the upstream proxy {proxy}", error) from None
+
+
+async def request_tunnel(wire: Wire, proxy: Proxy, authority: bytes, seconds: float) -> None:
+    wire.deadline = after(seconds)
+    try:
+        headers = [(b"Host", authority), *proxy_headers(proxy)]
+        await wire.send(write_head(b"CONNECT %b HTTP/1.1" % authority, headers))
+        status = parse_response(await wire.read_through(HEAD_END, HEAD_BYTES), b"HEAD").status
+    except (OSError, EOFError, TooLong, ValueError) as error:
+        raise unreachable(f"the upstream proxy {proxy}", error) from None
+    if not 200 <= status < 300:
+        raise proxy_refused(proxy, status)
+    wire.deadline = None
+
+
+async def reach(checkpoint: Checkpoint, clearance: Clearance) -> Wire:
+    """A byte stream to the target. Raises Failure, which is not a denial and is not recorded."""
+    target, addresses, proxy = clearance
+    if proxy is None:
+        try:
+            return Wire(await dial(addresses, target.port, after(checkpoint.limits.connect)))
+        except OSError as error:
+            raise unreachable(join_host_port(target.host, target.port), error) from None
+    wire = await reach_proxy(checkpoint, proxy)
+    try:
+        authority = join_host_port(addresses[0], target.port).encode()
+        await request_tunnel(wire, proxy, authority, checkpoint.limits.handshake)
+    except BaseException:
+        wire.socket.close()
+        raise
+    return wire

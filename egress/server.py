@@ -1,0 +1,233 @@
+"""The proxy, the direct listener and the DNS responder, served from one asyncio loop."""
+
+import asyncio
+import contextlib
+import functools
+import socket
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from egress.checkpoint import Checkpoint, Target
+from egress.events import Observer, Route
+from egress.limits import Limits, affordable_connections
+from egress.memory import Memory
+from egress.names import is_address, normalise
+from egress.policy import LOCALHOST, Decider
+from egress.refusals import Failure, built_in, http_response
+from egress.relay import Relay
+from egress.resolver import Lookup, Resolver, system_lookup
+from egress.routes import Routes
+from egress.standins import StandIns
+from egress.upstream import Upstream
+from egress.wire import Wire, after, reset_on_close
+
+if TYPE_CHECKING:
+    from egress.dns import Responder
+
+Service = Literal["proxy", "direct", "dns_tcp", "dns_udp"]
+
+BACKLOG = 4096
+ACCEPTS_PER_TURN = 32
+ACCEPT_PAUSE_SECONDS = 0.05
+NOTE_SECONDS = 120
+MOST_DATAGRAM_BYTES = 4096
+# Connecting to the unspecified address reaches loopback.
+THIS_HOST = (*LOCALHOST, "0.0.0.0", "::")
+
+
+class Egress:
+    """Use it from one thread, the one whose loop runs `serve`. `policy` may be assigned from any.
+
+    `token` is a password that the proxy's port then requires. With `real_addresses`, DNS answers hold the
+    true addresses instead of stand-ins. `lookup` replaces the system's resolver.
+    """
+
+    def __init__(
+        self,
+        policy: Decider,
+        observer: Observer,
+        *,
+        upstream: Upstream | None = None,
+        token: str | None = None,
+        real_addresses: bool = False,
+        limits: Limits = Limits(),  # noqa: B008
+        lookup: Lookup = system_lookup,
+        search_domains: Sequence[str] | None = None,
+    ) -> None:
+        self.relay = Relay()
+        self._checkpoint = Checkpoint(policy, observer, Resolver(lookup), limits, upstream)
+        self._stand_ins = StandIns()
+        self._routes = Routes(self._checkpoint, self.relay, self._stand_ins, token)
+        self._real_addresses, self._search_domains = real_addresses, search_domains
+        self._services: dict[tuple[str, int], Service] = {}
+        self._notes: Memory[tuple[Service, int], Any] = Memory(NOTE_SECONDS)
+        self._tasks: dict[asyncio.Task[None], socket.socket | None] = {}
+        self._paused: dict[int, asyncio.TimerHandle] = {}
+        self._most_connections = limits.connections
+
+    @property
+    def policy(self) -> Decider:
+        return self._checkpoint.policy
+
+    @policy.setter
+    def policy(self, policy: Decider) -> None:
+        self._checkpoint.policy = policy
+
+    def announce(
+        self, protocol: Literal["tcp", "udp"], source_port: int, address: str, port: int, client: Any
+    ) -> Route:
+        """Say what to do with a socket, bound to `source_port`, that a program wants to connect."""
+        target = Target(address, port, "udp" if protocol == "udp" else "direct", client)
+        try:
+            host = normalise(address.partition("%")[0])
+        except ValueError as error:
+            self._checkpoint.refuse_text(target, "bad name", str(error))
+            return Route.REFUSED
+        if host in THIS_HOST or (host.startswith("127.") and is_address(host)):
+            return self._announce_loopback(protocol, source_port, target._replace(host=host))
+        name = self._stand_ins.name_for(host)
+        target = target._replace(host=name or host)
+        if protocol == "udp":
+            # getaddrinfo connects a UDP socket to each result, only to sort them.
+            if name is None:
+                self._checkpoint.refuse(target.attempt(built_in("UDP", "only TCP leaves the sandbox")))
+            return Route.REFUSED
+        attempt = self._checkpoint.decide(target)
+        if attempt.verdict.action == "deny":
+            self._checkpoint.refuse(attempt)
+            return Route.REFUSED
+        self._notes.put(("direct", source_port), target)
+        return Route.DIRECT
+
+    def _announce_loopback(self, protocol: str, source_port: int, target: Target) -> Route:
+        if target.host in THIS_HOST:
+            target = target._replace(host="localhost")
+            if service := self._services.get((protocol, target.port)):
+                if service != "direct":
+                    self._notes.put((service, source_port), target.client)
+                return Route.AS_IS
+        if protocol == "udp" or self._checkpoint.decide(target).verdict.action == "deny":
+            return Route.AS_IS
+        self._notes.put(("direct", source_port), target)
+        return Route.DIRECT
+
+    async def serve(
+        self,
+        proxy: Sequence[socket.socket] = (),
+        direct: Sequence[socket.socket] = (),
+        dns_udp: Sequence[socket.socket] = (),
+        dns_tcp: Sequence[socket.socket] = (),
+    ) -> None:
+        """Serve until cancelled, then end every connection. The caller closes these sockets afterwards.
+
+        This raises the process's soft limit on descriptors, so start the sandboxed program first.
+        """
+        loop = asyncio.get_running_loop()
+        self._most_connections = affordable_connections(self._checkpoint.limits.connections)
+        listeners: dict[Service, Sequence[socket.socket]] = {
+            "proxy": proxy,
+            "direct": direct,
+            "dns_udp": dns_udp,
+            "dns_tcp": dns_tcp,
+        }
+        try:
+            for service, sockets in listeners.items():
+                for listener in sockets:
+                    self._listen(service, listener)
+            await loop.create_future()
+        finally:
+            for listener in (*proxy, *direct, *dns_udp, *dns_tcp):
+                loop.remove_reader(listener.fileno())
+            for resume in self._paused.values():
+                resume.cancel()
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _listen(self, service: Service, listener: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        listener.setblocking(False)
+        self._services["udp" if service == "dns_udp" else "tcp", listener.getsockname()[1]] = service
+        if service == "dns_udp":
+            loop.add_reader(listener.fileno(), self._receive_query, listener)
+        else:
+            listener.listen(BACKLOG)
+            loop.add_reader(listener.fileno(), self._accept, service, listener)
+
+    def _accept(self, service: Service, listener: socket.socket) -> None:
+        for _ in range(ACCEPTS_PER_TURN):
+            try:
+                connection, peer = listener.accept()
+            except (BlockingIOError, ConnectionError):
+                return
+            except OSError:
+                # Out of descriptors. The listener stays readable, so look away while some are freed.
+                loop = asyncio.get_running_loop()
+                loop.remove_reader(listener.fileno())
+                resume = loop.call_later(ACCEPT_PAUSE_SECONDS, self._listen, service, listener)
+                self._paused[listener.fileno()] = resume
+                return
+            connection.setblocking(False)
+            note = self._notes.pop((service, peer[1]))
+            if len(self._tasks) >= self._most_connections or (service == "direct" and note is None):
+                self._turn_away(service, connection)
+            else:
+                self._start(self._converse(service, Wire(connection), note), connection)
+
+    def _turn_away(self, service: Service, connection: socket.socket) -> None:
+        with connection, contextlib.suppress(OSError):
+            if service != "proxy":
+                reset_on_close(connection)
+                return
+            message = f"pinfold holds at most {self._most_connections} connections at once"
+            connection.send(http_response(Failure(503, message)))
+            connection.recv(MOST_DATAGRAM_BYTES)  # Unread input would turn the close into a reset.
+
+    def _start(self, work: Coroutine[Any, Any, None], connection: socket.socket | None) -> None:
+        task = asyncio.create_task(work)
+        self._tasks[task] = connection
+        task.add_done_callback(self._finish)
+
+    def _finish(self, task: asyncio.Task[None]) -> None:
+        if connection := self._tasks.pop(task):
+            connection.close()
+        if not task.cancelled() and (error := task.exception()):
+            task.get_loop().call_exception_handler({"message": "a connection failed", "exception": error})
+
+    async def _converse(self, service: Service, wire: Wire, note: Any) -> None:
+        serve: Callable[[Wire, Any], Awaitable[None]] = self._serve_queries
+        if service != "dns_tcp":
+            serve = self._routes.serve_proxy if service == "proxy" else self._routes.serve_direct
+        with wire.socket, contextlib.suppress(OSError, EOFError):  # The client left, or took too long.
+            wire.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            await serve(wire, note)
+
+    @functools.cached_property
+    def _responder(self) -> "Responder":
+        # dnslib is slow to import, and a program that uses the proxy variables never sends a query.
+        from egress.dns import Responder, host_search_domains
+
+        search = host_search_domains() if self._search_domains is None else self._search_domains
+        return Responder(self._checkpoint, None if self._real_addresses else self._stand_ins, search)
+
+    def _receive_query(self, listener: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            packet, peer = listener.recvfrom(MOST_DATAGRAM_BYTES)
+            if len(self._tasks) < 2 * self._most_connections:
+                self._start(self._answer_datagram(listener, packet, peer), None)
+
+    async def _answer_datagram(self, listener: socket.socket, packet: bytes, peer: Any) -> None:
+        with contextlib.suppress(OSError):
+            client = self._notes.get(("dns_udp", peer[1]))
+            if reply := await self._responder.respond(packet, client, datagram=True):
+                listener.sendto(reply, peer)
+
+    async def _serve_queries(self, wire: Wire, client: Any) -> None:
+        while True:
+            wire.deadline = after(self._checkpoint.limits.handshake)
+            packet = await wire.read_exactly(int.from_bytes(await wire.read_exactly(2)))
+            reply = await self._responder.respond(packet, client, datagram=False)
+            if reply is None:
+                return
+            await wire.send(len(reply).to_bytes(2) + reply)
+            await asyncio.sleep(0)  # One read can hold thousands of queries.
