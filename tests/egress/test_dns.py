@@ -1,0 +1,104 @@
+import random
+import socket
+import subprocess
+from ipaddress import ip_address, ip_network
+
+import pytest
+from dnslib import RCODE, DNSRecord
+
+from egress.memory import Memory
+from egress.standins import StandIns
+from tests.egress.harness import policy
+
+
+def answers(reply):
+    return RCODE[reply.header.rcode], [str(record.rdata) for record in reply.rr]
+
+
+@pytest.mark.parametrize("tcp", [False, True])
+@pytest.mark.parametrize("kind", ["A", "AAAA", "TXT"])
+def test_a_denied_name_fails_is_recorded_and_reaches_no_resolver(start, kind, tcp):
+    proxy = start(policy(["ok.test"]))
+    assert answers(proxy.query("data.no.test", kind, tcp)) == ("NXDOMAIN", [])
+    code, addresses = answers(proxy.query("ok.test", kind, tcp))
+    assert (code, len(addresses)) == ("NOERROR", kind == "A")
+    assert [attempt[:4] for attempt in proxy.denials] == [("dns", "data.no.test", None, "dns")]
+    assert proxy.lookups == []
+
+
+def test_each_name_has_a_stand_in_of_its_own_and_nobody_is_asked(start):
+    proxy = start(policy(["*.ok.test:22"], ask=["b.test"]))
+    first, second, again = (str(proxy.query(name).a.rdata) for name in ("a.ok.test", "b.test", "A.ok.test"))
+    assert first == again != second
+    assert ip_address(first) in ip_network("198.18.0.0/15")
+    assert proxy.observer.questions == []
+
+
+def test_routine_probes_are_not_denials(start):
+    proxy = start(policy(["ok.test"]), search_domains=["corp.test"])
+    probes = ("ok.test.corp.test", "1.0.18.198.in-addr.arpa", socket.gethostname(), "no.test.corp.test")
+    for name in ("no.test", *probes, "a.b.corp.test", "ok.test.no.test"):
+        assert answers(proxy.query(name)) == ("NXDOMAIN", [])
+    assert answers(proxy.query("localhost")) == ("NOERROR", ["127.0.0.1"])
+    assert [attempt.host for attempt in proxy.denials] == ["no.test", "a.b.corp.test", "ok.test.no.test"]
+
+
+def test_real_addresses_are_checked_first(start):
+    names = {
+        "a.test": ["203.0.113.1", "127.0.0.9", "2001:db8::1"],
+        "sly.test": ["127.0.0.9"],
+        "q.test": ["203.0.113.2"],
+    }
+    proxy = start(policy(["*.test"], ask=["q.test"]), names, real_addresses=True)
+    proxy.observer.approve = False
+    assert answers(proxy.query("a.test")) == ("NOERROR", ["203.0.113.1"])
+    assert answers(proxy.query("a.test", "AAAA")) == ("NOERROR", ["2001:db8::1"])
+    assert answers(proxy.query("sly.test")) == answers(proxy.query("q.test")) == ("NXDOMAIN", [])
+    assert answers(proxy.query("missing.test")) == ("SERVFAIL", [])
+    assert "q.test" not in proxy.lookups
+
+
+def test_a_long_answer_moves_to_tcp(start):
+    proxy = start(policy(["a.test"]), {"a.test": [f"203.0.113.{n}" for n in range(60)]}, real_addresses=True)
+    assert proxy.query("a.test").header.tc
+    assert len(proxy.query("a.test", tcp=True).rr) == 60
+
+
+def test_a_dot_inside_a_label_is_not_a_separator(start):
+    proxy = start(policy(["ok.test"]))
+    question = DNSRecord.question("")
+    question.q.qname = [b"ok.test"]
+    assert answers(proxy.query(question)) == ("NXDOMAIN", [])
+    assert proxy.denials[0].verdict.rule == "bad name"
+
+
+def test_damaged_packets_leave_it_serving(start):
+    proxy = start(policy(["ok.test"]))
+    chance, packet = random.Random(1), DNSRecord.question("ok.test").pack()
+    with socket.socket(type=socket.SOCK_DGRAM) as sender:
+        for _ in range(20):
+            for _ in range(50):
+                damaged = bytearray(packet)
+                damaged[chance.randrange(len(packet))] = chance.choice([0, 0xC0, 12, 255, 64])
+                sender.sendto(damaged[: chance.randrange(8, 60)], ("127.0.0.1", proxy.ports["dns_udp"]))
+            assert proxy.query("ok.test").rr
+
+
+@pytest.mark.parametrize(("option", "service"), [("+notcp", "dns_udp"), ("+tcp", "dns_tcp")])
+def test_dig_reads_the_answers(start, need, option, service):
+    port = start(policy(["ok.test"])).ports[service]
+    command = [need("dig"), "@127.0.0.1", "-p", str(port), "+short", option, "ok.test"]
+    assert subprocess.check_output(command, text=True) == "198.18.0.1\n"
+
+
+def test_tables_stay_bounded():
+    stand_ins = StandIns(count=2)
+    first, second = stand_ins.address_for("a"), stand_ins.address_for("b")
+    assert stand_ins.name_for(first) == "a"
+    assert (stand_ins.address_for("c"), stand_ins.name_for(second)) == (second, "c")
+    memory, brief = Memory(60, most=2), Memory(0)
+    for number in range(3):
+        memory.put(number, "kept")
+        brief.put(number, "kept")
+    assert [memory.get(number) for number in range(3)] == [None, "kept", "kept"]
+    assert brief.get(2) is None
