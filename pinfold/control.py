@@ -127,10 +127,12 @@ class ControlServer:
             remove_stale(os.path.dirname(self.path))
             while self._closing.fileno() not in dict(poller.poll()):
                 try:
-                    with self._listener.accept()[0] as connection:
-                        self._reply(connection)
+                    connection = self._listener.accept()[0]
                 except OSError:
                     time.sleep(0.05)  # Out of descriptors, the listener stays ready and this loop would spin.
+                    continue
+                with connection, contextlib.suppress(OSError):
+                    self._reply(connection)
 
     def _reply(self, connection: socket.socket) -> None:
         result, failure = None, ""

@@ -12,7 +12,7 @@ LONGEST_AGE = 30 * 24 * 3600
 
 
 def log_files(folder: str) -> list[str]:
-    """Oldest first, to the second: a run's name starts with its time."""
+    """Oldest first: a run's name starts with its time."""
     try:
         names = os.listdir(folder)
     except FileNotFoundError:

@@ -19,13 +19,18 @@ MIB = 1 << 20
 ROOM = {"allow": 32 * MIB, "deny": 8 * MIB}
 MIRROR_ROOM = 4 * MIB
 MOST_REMEMBERED = 2048
+MOST_REMEMBERED_TEXT = 8 * MIB
 MOST_GROUPS = 500
 TICK = 0.25
 LONGEST_GAP = 30.0
 
 
 def new_run_id() -> str:
-    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(3).hex()}"
+    """Sorts by the time of starting, to the microsecond."""
+    seconds, microseconds = divmod(time.time_ns() // 1000, 1_000_000)
+    return (
+        f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(seconds))}-{microseconds:05x}{os.urandom(2).hex()[:3]}"
+    )
 
 
 class LineFile:
@@ -84,6 +89,7 @@ class RunLog:
         self._unwritten: dict[Record, Repeats] = {}
         self._overflow: dict[Record, Repeats] = {}
         self._tails: dict[tuple[object, ...], str] = {}
+        self._remembered_text = 0
         self._lock = threading.Lock()
         self._timer: threading.Timer | None = None
         self._closed = False
@@ -108,11 +114,9 @@ class RunLog:
                 self._count(record, repeats, 1, now)
                 return True
             if not self._append(record, 1, now):
+                self._tails.clear()
                 return False
-            if len(self._seen) >= MOST_REMEMBERED:
-                self._flush(everything=True)
-                self._seen.clear()
-            self._seen[record] = Repeats(now)
+            self._remember(record, now)
             return True
 
     def close(self) -> None:
@@ -130,6 +134,17 @@ class RunLog:
                 prune(os.path.dirname(self.path), time.time())
             with contextlib.suppress(OSError):
                 os.close(self._file.descriptor)
+
+    def _remember(self, record: Record, now: float) -> None:
+        """Records are remembered uncut, and a hostile program's arguments can run to megabytes."""
+        if len(self._seen) >= MOST_REMEMBERED or self._remembered_text > MOST_REMEMBERED_TEXT:
+            self._flush(everything=True)
+            self._seen.clear()
+            self._tails.clear()
+            self._remembered_text = 0
+        self._seen[record] = Repeats(now)
+        for arguments in (record.arguments, *(process.arguments for process in record.process)):
+            self._remembered_text += sum(map(len, arguments))
 
     def _for_summary(self, record: Record) -> Record:
         actor = tuple(process._replace(arguments=()) for process in record.process[:1])
@@ -183,8 +198,6 @@ class RunLog:
         key = (record.kind, *record[2:])
         tail = self._tails.get(key)
         if tail is None:
-            if len(self._tails) >= MOST_REMEMBERED // 8:
-                self._tails.clear()
             whole = self._redactor.record(record._replace(run=self.run, task=record.task or self._task))
             tail = self._tails[key] = json.dumps(shared_fields(whole), separators=(",", ":"))[1:]
         target = json.dumps(self._redactor.text(record.target))

@@ -11,7 +11,7 @@ LINE_EDITING = termios.ICANON | termios.ECHO
 
 
 def raw(modes: Modes, keep_output: bool) -> Modes:
-    changed = [*modes[:CHARACTERS], list(modes[CHARACTERS])]
+    changed: Modes = [*modes[:CHARACTERS], list(modes[CHARACTERS])]
     changed[INPUT] &= ~(termios.ICRNL | termios.INLCR | termios.IGNCR | termios.ISTRIP | termios.IXON)
     changed[LOCAL] &= ~(LINE_EDITING | termios.ECHONL | termios.ISIG | termios.IEXTEN)
     changed[CHARACTERS][termios.VMIN], changed[CHARACTERS][termios.VTIME] = 1, 0

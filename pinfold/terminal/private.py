@@ -25,7 +25,7 @@ class PrivateTerminal:
     """The child makes `slave` the controlling terminal of a new session, and copies it onto `replaces`.
 
     The sandbox must hold no other descriptor of this object, and have no other way to the outer terminal.
-    `slave` stays open here until `close`.
+    `slave` stays open here until `close`. A signal handler may call `resize`, `forward` and `resume`.
     """
 
     def __init__(self, outer: modes.OuterTerminal) -> None:
@@ -42,8 +42,9 @@ class PrivateTerminal:
             os.set_blocking(descriptor, False)
         self._relay: Relay | None = None
         self._thread: threading.Thread | None = None
-        # Reentrant, because a signal handler may call in while the main thread is already here.
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
+        # Guards against `close` alone. It is reentrant so that signal handlers can use it.
+        self._open = threading.RLock()
         self._suspended = False
         self._closed = False
 
@@ -60,7 +61,7 @@ class PrivateTerminal:
 
     def forward(self, number: int) -> None:
         """Send the child's foreground job a signal that the outer terminal sent to us, as in a pipeline."""
-        with self._lock, contextlib.suppress(OSError):
+        with self._open, contextlib.suppress(OSError):
             if not self._closed and (group := modes.foreground_group(self._master)):
                 os.killpg(group, number)
 
@@ -79,17 +80,18 @@ class PrivateTerminal:
     def close(self) -> None:
         if self._closed:
             return
-        with self._lock:
-            self.suspend()
-            self._nudge()
+        self.suspend()
+        with self._open:
             self._closed = True
+        with contextlib.suppress(BlockingIOError):
+            os.write(self._wake, b"!")
         if self._thread:
             self._thread.join()
         for descriptor in (self._master, self.slave, self._woken, self._wake, self._outer.descriptor):
             os.close(descriptor)
 
     def _nudge(self) -> None:
-        with self._lock, contextlib.suppress(BlockingIOError):
+        with self._open, contextlib.suppress(BlockingIOError):
             if not self._closed:
                 os.write(self._wake, b"!")
 
@@ -105,8 +107,6 @@ class PrivateTerminal:
 
     def _step(self, relay: Relay) -> tuple[str, str] | None:
         with self._lock:
-            if self._closed:
-                return None
             readers, writers, seconds = ([], [], None) if self._suspended else relay.prepare()
         # Not poll, which does not work on terminals on macOS.
         readable = select.select([self._woken, *readers], writers, [], seconds)[0]

@@ -1,0 +1,55 @@
+import subprocess
+
+import pytest
+
+from pinfold.log.groups import allow_line
+from pinfold.log.summary import summarise
+from tests.pinfold.log.samples import Scratch, allowed, blocked
+
+
+@pytest.mark.parametrize(
+    ("record", "line"),
+    [
+        (blocked("no.test"), "pinfold allow no.test"),
+        (blocked("no.test", "dns"), "pinfold allow no.test"),
+        (blocked("no.test", port=22), "pinfold allow no.test:22"),
+        (blocked("2001:db8::1", port=22), "pinfold allow '[2001:db8::1]:22'"),
+        (blocked("/a b", "read"), "pinfold allow --read '/a b'"),
+        (blocked("/run/x.sock", "socket"), "pinfold allow --socket /run/x.sock"),
+        (blocked("/usr/bin/git", "exec", arguments=("git", "push")), "pinfold allow --exec 'git push'"),
+        (blocked("/w/sandbox.toml", "write", final=True), None),
+        (blocked("api.test", "http"), None),
+        (allowed(), None),
+        *((blocked(host), None) for host in ("*", "*.test", "--local", "10.0.0.0/8", "a\nb", "no.test:22")),
+        *((blocked(path, "write"), None) for path in ("/home/**", "/$HOME", "/a\x1b", "/a\\'", "@abstract")),
+    ],
+)
+def test_the_allow_line_names_the_attempt_and_nothing_wider(record, line):
+    assert allow_line(record) == line
+
+
+def test_a_shell_reads_the_allow_line_back_as_the_path():
+    path = '/w/it\'s `echo x`; "y" & !z'
+    script = 'pinfold() { printf %s "$3"; }; ' + allow_line(blocked(path, "write"))
+    assert subprocess.run(["sh", "-c", script], capture_output=True, text=True).stdout == path
+
+
+def test_a_run_without_blocks_says_nothing(tmp_path):
+    assert summarise(Scratch(tmp_path).log(allowed())) == ""
+
+
+def test_blocks_are_grouped_by_host(tmp_path):
+    log = Scratch(tmp_path).log(blocked(kind="dns"), blocked(port=80), blocked(), blocked("/\x1b[2J", "read"))
+    assert summarise(log).splitlines() == [
+        "pinfold: blocked 4 attempts",
+        "  connect no.test, by curl, 3 times",
+        "      pinfold allow no.test",
+        "  read /\\x1b[2J, by curl",
+        f"  Details: pinfold log --run {log.run}",
+    ]
+
+
+def test_the_summary_of_a_flood_is_short(tmp_path):
+    text = summarise(Scratch(tmp_path).log(*(blocked(f"h{number}.test") for number in range(1000))))
+    assert len(text.splitlines()) == 12
+    assert "blocked 1,000 attempts" in text and "and 995 more" in text
