@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from importlib import resources
 from typing import Any
 
+from pinfold.approval.wording import words_of
 from pinfold.escape import printable
 from pinfold.log.groups import allow_line, command_line, subject, verb
 from pinfold.log.listing import explanation
@@ -28,8 +29,7 @@ class ProcessTree:
     def add(self, record: Record) -> int:
         index = self._node(None, record.run, f"run {record.run}")
         for process in reversed(record.process):
-            command = shlex.join([process.program.rpartition("/")[2], *process.arguments[1:]])
-            index = self._node(index, process.pid, f"{command}  [{process.pid}]")
+            index = self._node(index, process.pid, f"{shlex.join(words_of(process))}  [{process.pid}]")
         if record.kind == "exec" and record.decision == "allow" and record.process:
             # The chain shows the process as it was before the exec: a copy of its parent.
             self.nodes[index]["label"] = printable(f"{command_line(record)}  [{record.process[0].pid}]")

@@ -56,7 +56,8 @@ class OuterTerminal:
         return foreground_group(self.descriptor) == os.getpgrp()
 
     def is_same(self, descriptor: int) -> bool:
-        return foreground_group(descriptor) == foreground_group(self.descriptor)
+        group = foreground_group(descriptor)
+        return group is not None and group == foreground_group(self.descriptor)
 
     def make_raw(self, keep_output: bool) -> None:
         current = termios.tcgetattr(self.descriptor)
