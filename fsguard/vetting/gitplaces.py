@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from fsguard import globs
 from fsguard.paths import FilePolicy
+from fsguard.verdict import Vetting
 
 Resolve = Callable[[bytes], bytes | None]
 
@@ -29,7 +30,7 @@ def _destination(file: bytes, text: bytes, resolve: Resolve) -> bytes | None:
 
 def _is_guarded(folder: bytes, files: FilePolicy) -> bool:
     verdicts = (files.decide("write", folder + b"/" + name) for name in _RUNS_CODE)
-    return all(verdict.action != "allow" for verdict in verdicts)
+    return all(verdict.action != "allow" and verdict.vetting != Vetting("any") for verdict in verdicts)
 
 
 def link_refusal(path: bytes, content: bytes, files: FilePolicy, resolve: Resolve) -> str | None:
