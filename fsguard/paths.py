@@ -6,7 +6,7 @@ grows with the depth of the path and not with the number of rules.
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from fsguard import globs
@@ -91,12 +91,10 @@ class _Node:
         self.any_depth = self.any_depth or _Node(loops=True, searches=self.searches + 1)
         return self.any_depth
 
-    def leads_to_refusal(self) -> bool:
-        onward = [*self.literals.values(), *self.wildcards.values(), *filter(None, [self.any_depth])]
-        return any(
-            any(match.verdict.action != "allow" for match in node.matches) or node.leads_to_refusal()
-            for node in onward
-        )
+    def matches_beneath(self) -> Iterator[_Match]:
+        for node in (*self.literals.values(), *self.wildcards.values(), *filter(None, [self.any_depth])):
+            yield from node.matches
+            yield from node.matches_beneath()
 
 
 class Position(NamedTuple):
@@ -132,7 +130,7 @@ class FilePolicy:
         self.private = tuple(private)
         self.shared = tuple(shared)
         self.fold_case = fold_case
-        self._defaults: dict[Access, Verdict] = {
+        self.defaults: dict[Access, Verdict] = {
             access: Verdict("allow", f"mode {mode}", "built-in")
             if access in OPEN_BY_DEFAULT[mode]
             else Verdict("deny", f"mode {mode}", "built-in", reason)
@@ -142,10 +140,10 @@ class FilePolicy:
         for group, members in enumerate((self.rules, *self.vetoes)):
             for rule in members:
                 self._add(root, group, rule)
-        self._root = self._arrive([root], Position(frozenset(), {}, self._defaults))
+        self._root = self._arrive([root], Position(frozenset(), {}, self.defaults))
         self._private = Position(frozenset(), {}, dict.fromkeys(_UNLISTED, PRIVATE))
         if mode == "strict":
-            self._private.verdicts["run"] = self._defaults["run"]
+            self._private.verdicts["run"] = self.defaults["run"]
         self._folder = functools.lru_cache(maxsize=4096)(self._locate_folder)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -179,15 +177,25 @@ class FilePolicy:
                     reached.append(child)
         return self._arrive(reached, position)
 
-    def leads_to_refusal(self, path: bytes) -> bool:
-        """Whether this very name is a step toward a refused one, as `.git` is toward `.git/hooks`.
+    def refusal_beneath(self, path: bytes) -> Verdict | None:
+        """A rule toward which this very name is a step, as `.git` is toward `.git/hooks`.
 
         Such a name must not become a symbolic link, or the refused name would lead somewhere writable.
         A pattern's first `**` does not count, since it passes through every name. A later one does:
         `**/.git/modules/**/config` allows no link under `modules`.
         """
-        pending = self.locate(path).pending
-        return any((not node.loops or node.searches > 1) and node.leads_to_refusal() for node in pending)
+        steps = (node for node in self.locate(path).pending if not node.loops or node.searches > 1)
+        verdicts = (match.verdict for node in steps for match in node.matches_beneath())
+        return min((it for it in verdicts if it.action != "allow"), key=lambda it: it[:4], default=None)
+
+    def grant_beneath(self, path: bytes) -> Verdict | None:
+        """A rule that allows writing somewhere beneath this very name."""
+        steps = (node for node in self.locate(path).pending if not node.searches)
+        matches = (match for node in steps for match in node.matches_beneath())
+        grants = (
+            it.verdict for it in matches if (it.group, it.access, it.verdict.action) == (0, "write", "allow")
+        )
+        return min(grants, key=lambda it: it[:4], default=None)
 
     def _add(self, root: _Node, group: int, rule: PathRule) -> None:
         components = globs.parse(rule.pattern.lower() if self.fold_case else rule.pattern)
@@ -223,7 +231,7 @@ class FilePolicy:
             key: self._vetted(match, matches, parent) if match.verdict.vetting else match.verdict
             for key, match in best.items()
         }
-        verdicts = dict(self._defaults)
+        verdicts = dict(self.defaults)
         for group, access in sorted(here):
             verdict = here[group, access]
             verdicts[access] = _with_veto(verdicts[access], verdict) if group else verdict
@@ -232,7 +240,7 @@ class FilePolicy:
     def _vetted(self, winner: _Match, matches: list[_Match], parent: Position) -> Verdict:
         """Vetting narrows a write. It must not open one that would be closed without it."""
         key = (winner.group, winner.access)
-        without = parent.inherited.get(key, None if winner.group else self._defaults["write"])
+        without = parent.inherited.get(key, None if winner.group else self.defaults["write"])
         for match in matches:
             if (match.group, match.access) == key and match.rank != winner.rank and not match.verdict.vetting:
                 without = match.verdict

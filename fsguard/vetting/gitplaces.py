@@ -65,5 +65,5 @@ def may_be_worktree(config: bytes, value: bytes, files: FilePolicy, resolve: Res
     return (
         any(globs.within(os.path.dirname(target), checkout) for checkout in checkouts)
         and files.decide("write", target).action == "allow"
-        and not files.leads_to_refusal(target)
+        and not files.refusal_beneath(target)
     )

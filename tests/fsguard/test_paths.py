@@ -112,9 +112,9 @@ def test_case_counts_unless_it_is_folded():
 def test_steps_toward_a_refused_name():
     files = policy(rule("deny_write", "/ws/**/.git/hooks"), vetted("/ws/**/.git/modules/**/config"))
     for path in (b"/ws/a/.git", b"/ws/.git/modules", b"/ws/.git/modules/libs/one"):
-        assert files.leads_to_refusal(path)
+        assert files.refusal_beneath(path)
     for path in (b"/ws/a", b"/ws/.git/refs"):
-        assert not files.leads_to_refusal(path)
+        assert not files.refusal_beneath(path)
 
 
 def joined(names, most):

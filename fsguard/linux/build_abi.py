@@ -1,0 +1,27 @@
+"""Writes `_abi.py`: run `python -m fsguard.linux.build_abi` after a change to the declarations.
+
+Parsing declarations costs more than the rest of a launch, so the parsed form is committed.
+"""
+
+import os
+
+import cffi
+
+DECLARATIONS = """
+long syscall(long number, ...);
+int ioctl(int descriptor, unsigned long request, void *argument);
+struct iovec { uintptr_t base; size_t length; };
+ssize_t process_vm_readv(int pid, struct iovec *local, unsigned long local_count,
+                         struct iovec *remote, unsigned long remote_count, unsigned long flags);
+"""
+
+
+def write(path: str) -> None:
+    builder = cffi.FFI()
+    builder.cdef(DECLARATIONS)
+    builder.set_source("fsguard.linux._abi", None)
+    builder.emit_python_code(path)
+
+
+if __name__ == "__main__":
+    write(os.path.join(os.path.dirname(__file__), "_abi.py"))

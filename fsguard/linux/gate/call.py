@@ -1,0 +1,150 @@
+"""One trapped call: receiving it, copying its arguments once, and answering it."""
+
+import contextlib
+import enum
+import errno
+import os
+import struct
+from typing import NamedTuple
+
+from fsguard.linux import kernel
+from fsguard.linux._abi import ffi
+from fsguard.linux.features import Features
+from fsguard.linux.kernel import libc
+
+_RECEIVE, _SEND, _ID_VALID, _ADD_DESCRIPTOR, _SET_FLAGS = (
+    0xC0502100,
+    0xC0182101,
+    0x40082102,
+    0x40182103,
+    0x40082104,
+)
+_FLAG_CONTINUE, _SYNCHRONOUS_WAKE = 1, 1
+_CHOSEN_NUMBER, _AND_SEND = 1, 2
+_NOTIFICATION = struct.Struct("QIIiIQ6Q")
+_RESPONSE = struct.Struct("QqiI")
+_ADDITION = struct.Struct("QIIII")
+_NAMES = {number: name for name, number in kernel.ARCHITECTURE.numbers.items()}
+
+PAGE = 4096
+PATH_MAX = 4096
+
+
+class Reply(enum.Enum):
+    CONTINUE = enum.auto()
+    LATER = enum.auto()
+
+
+class Opened(NamedTuple):
+    """A descriptor of the gate's that becomes the call's result, under the number `slot` if one is given."""
+
+    descriptor: int
+    flags: int
+    slot: int = 0
+
+
+# An `int` is the call's result, or minus its errno.
+Outcome = int | Reply | Opened
+
+
+def signed(value: int) -> int:
+    """A register as the kernel reads an `int` argument."""
+    return (value + 0x80000000 & 0xFFFFFFFF) - 0x80000000
+
+
+class Listener:
+    """The trapped calls of one command and its descendants."""
+
+    def __init__(self, descriptor: int, task: str, streams: dict[tuple[int, int], int], features: Features):
+        self.descriptor = descriptor
+        self.task = task
+        # The files that the command was given as standard streams, with their access modes.
+        self.streams = streams
+        self._page = ffi.new("char[]", PAGE)
+        self._local = ffi.new("struct iovec *")
+        self._remote = ffi.new("struct iovec *")
+        if features.synchronous_wake:
+            libc.ioctl(descriptor, _SET_FLAGS, ffi.cast("void *", _SYNCHRONOUS_WAKE))
+
+    def receive(self) -> "Call | None":
+        """None if the caller died or was interrupted first."""
+        notification = ffi.new("char[80]")
+        if libc.ioctl(self.descriptor, _RECEIVE, notification) < 0:
+            return None
+        number, thread, _, syscall, _, _, *arguments = _NOTIFICATION.unpack(ffi.buffer(notification))
+        return Call(self, number, thread, _NAMES[syscall], arguments)
+
+    def read(self, thread: int, address: int, size: int) -> bytes:
+        buffer = self._page if size <= PAGE else ffi.new("char[]", size)
+        self._local[0] = (int(ffi.cast("uintptr_t", buffer)), size)
+        self._remote[0] = (address, size)
+        copied = libc.process_vm_readv(thread, self._local, 1, self._remote, 1, 0)
+        if copied != size:
+            kernel.fail(errno.EFAULT if copied >= 0 else ffi.errno)
+        data: bytes = ffi.unpack(buffer, size)
+        return data
+
+
+class Call:
+    __slots__ = ("arguments", "copies", "granted", "listener", "name", "number", "thread")
+
+    def __init__(self, listener: Listener, number: int, thread: int, name: str, arguments: list[int]):
+        self.listener = listener
+        self.number = number
+        self.thread = thread
+        self.name = name
+        self.arguments = arguments
+        # A call that waited for an answer is decided again, on the same copies, with what was granted.
+        self.copies: dict[tuple[int, int], bytes] = {}
+        self.granted: tuple[tuple[str, bytes], ...] = ()
+
+    def is_waiting(self) -> bool:
+        """False once the thread has gone, after which its id may be another's."""
+        waiting: bool = (
+            libc.ioctl(self.listener.descriptor, _ID_VALID, self.number.to_bytes(8, "little")) == 0
+        )
+        return waiting
+
+    def memory(self, address: int, size: int) -> bytes:
+        if (address, size) not in self.copies:
+            data = self.listener.read(self.thread, address, size) if size else b""
+            if not self.is_waiting():
+                kernel.fail(errno.ESRCH)
+            self.copies[address, size] = data
+        return self.copies[address, size]
+
+    def string(self, address: int, limit: int = PATH_MAX, too_long: int = errno.ENAMETOOLONG) -> bytes:
+        text = b""
+        while len(text) < limit:
+            # The page after a string's end may not be mapped.
+            start = address + len(text)
+            part, end, _ = self.memory(start, PAGE - start % PAGE).partition(b"\0")
+            text += part
+            if end and len(text) < limit:
+                return text
+        kernel.fail(too_long)
+
+    def answer(self, outcome: int | Opened | Reply) -> bool:
+        """False if nobody waited for it; an `Opened` descriptor then stays the gate's."""
+        if isinstance(outcome, Opened):
+            return self._inject(outcome)
+        if isinstance(outcome, int):
+            response = _RESPONSE.pack(self.number, max(outcome, 0), min(outcome, 0), 0)
+        else:
+            response = _RESPONSE.pack(self.number, 0, 0, _FLAG_CONTINUE)
+        sent: bool = libc.ioctl(self.listener.descriptor, _SEND, response) == 0
+        return sent
+
+    def _inject(self, opened: Opened) -> bool:
+        how = _AND_SEND | (_CHOSEN_NUMBER if opened.slot else 0)
+        request = _ADDITION.pack(
+            self.number, how, opened.descriptor, opened.slot, opened.flags & os.O_CLOEXEC
+        )
+        if libc.ioctl(self.listener.descriptor, _ADD_DESCRIPTOR, request) < 0:
+            if ffi.errno in (errno.ENOENT, errno.ESRCH):
+                return False
+            # EBADF is for a slot beyond the caller's descriptor limit.
+            self.answer(-errno.EMFILE if ffi.errno == errno.EBADF else -ffi.errno)
+        with contextlib.suppress(OSError):
+            os.close(opened.descriptor)
+        return True

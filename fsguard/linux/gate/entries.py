@@ -1,0 +1,182 @@
+"""Calls that add, remove or move names in folders."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+
+from fsguard import changes
+from fsguard.linux import kernel
+from fsguard.linux.gate import processes
+from fsguard.linux.gate.call import Call
+from fsguard.linux.gate.landing import SharedLinks, VettedFiles
+from fsguard.linux.gate.resolver import Place, Resolver
+from fsguard.linux.gate.rulings import Rulings
+from fsguard.linux.kernel import AT_EMPTY_PATH, AT_FDCWD, AT_REMOVEDIR, AT_SYMLINK_FOLLOW, fail
+from fsguard.verdict import Verdict
+
+_NO_REPLACE, _EXCHANGE = 1, 2
+_DOTS = (b".", b"..")
+
+
+def _listing(folder: bytes) -> Iterator[tuple[bytes, bool, bool]]:
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            yield entry.name, entry.is_dir(follow_symlinks=False), entry.is_symlink()
+
+
+def _check_vacant(place: Place, is_folder: bool = False) -> None:
+    if place.status:
+        fail(errno.EEXIST)
+    if place.slash and not is_folder:
+        fail(errno.ENOENT)
+
+
+class Entries:
+    """The kernel's errors for a missing or occupied name come first, as they do before its own checks."""
+
+    def __init__(self, resolver: Resolver, rulings: Rulings, vetted: VettedFiles, links: SharedLinks) -> None:
+        self._resolver = resolver
+        self._rulings = rulings
+        self._vetted = vetted
+        self._links = links
+
+    def mkdir(self, call: Call, folder: int, address: int, mode: int) -> int:
+        with self._resolver.entry(call, folder, call.string(address)) as place:
+            _check_vacant(place, is_folder=True)
+            verdict = self._rulings.on_write(place, is_folder=True)
+            if verdict == self._rulings.policy.files.defaults["write"]:
+                verdict = changes.new_folder_verdict(self._rulings.policy.files, place.path)
+            self._rulings.check(call, "write", place.path, verdict)
+            os.umask(processes.umask_of(call.thread))
+            os.mkdir(place.name, mode & 0o7777, dir_fd=place.descriptor)
+            return self._done(call, place, verdict)
+
+    def mknod(self, call: Call, folder: int, address: int, mode: int, device: int) -> int:
+        with self._resolver.entry(call, folder, call.string(address)) as place:
+            verdict = self.check_new(call, place)
+            os.umask(processes.umask_of(call.thread))
+            kernel.syscall("mknodat", place.descriptor, place.name, mode, device)
+            return self._done(call, place, verdict)
+
+    def symlink(self, call: Call, target_address: int, folder: int, address: int) -> int:
+        target = call.string(target_address) or fail(errno.ENOENT)
+        with self._resolver.entry(call, folder, call.string(address)) as place:
+            verdict = self.check_new(call, place)
+            self._check_detour(call, place)
+            os.symlink(target, place.name, dir_fd=place.descriptor)
+            return self._done(call, place, verdict)
+
+    def link(
+        self, call: Call, old_folder: int, old_address: int, folder: int, address: int, flags: int
+    ) -> int:
+        if flags & ~(AT_SYMLINK_FOLLOW | AT_EMPTY_PATH):
+            fail(errno.EINVAL)
+        old = call.string(old_address)
+        with (
+            self._resolver.descriptor(call, old_folder)
+            if not old and flags & AT_EMPTY_PATH
+            else self._resolver.locate(call, old_folder, old, bool(flags & AT_SYMLINK_FOLLOW))
+        ) as source:
+            source.existing()
+            with self._resolver.entry(call, folder, call.string(address)) as place:
+                _check_vacant(place)
+                self._check_same_mount(source, place)
+                verdict = self.check_new(call, place)
+                # A second name opens the file to whatever that name allows.
+                pinned = source.pin()
+                self._rulings.check(call, "write", source.path, self._rulings.on_write(source))
+                self._rulings.check(call, "read", source.path, self._rulings.on_read(source))
+                if source.type == stat.S_IFLNK:
+                    self._check_detour(call, place)
+                self._links.before_link(source.existing())
+                kernel.syscall("linkat", AT_FDCWD, pinned, place.descriptor, place.name, AT_SYMLINK_FOLLOW)
+                return self._done(call, place, verdict)
+
+    def unlink(self, call: Call, folder: int, address: int, flags: int) -> int:
+        if flags & ~AT_REMOVEDIR:
+            fail(errno.EINVAL)
+        with self._resolver.entry(call, folder, call.string(address)) as place:
+            # Where the name is of the wrong type, the kernel has the exact error, and removes nothing.
+            fitting = place.name not in _DOTS and (place.type == stat.S_IFDIR) == bool(flags)
+            if place.status is None:
+                fail(errno.ENOENT)
+            if not fitting and place.name not in _DOTS:
+                fail(errno.ENOTDIR if flags else errno.EISDIR)
+            verdict = self._check_departure(call, place) if fitting else None
+            kernel.syscall("unlinkat", place.descriptor, place.entry, flags)
+            return self._done(call, place, verdict) if verdict else 0
+
+    def rename(
+        self, call: Call, old_folder: int, old_address: int, folder: int, address: int, flags: int
+    ) -> int:
+        if flags not in (0, _NO_REPLACE, _EXCHANGE):
+            fail(errno.EINVAL)
+        with (
+            self._resolver.entry(call, old_folder, call.string(old_address)) as source,
+            self._resolver.entry(call, folder, call.string(address)) as place,
+        ):
+            self._check_same_mount(source, place)
+            if source.name in _DOTS or place.name in _DOTS:
+                fail(errno.EEXIST if source.name not in _DOTS and flags == _NO_REPLACE else errno.EBUSY)
+            if source.status is None or (flags == _EXCHANGE and place.status is None):
+                fail(errno.ENOENT)
+            if flags == _NO_REPLACE and place.status:
+                fail(errno.EEXIST)
+            departure, arrival = self._check_move(call, source, place)
+            if flags == _EXCHANGE:
+                for verdict in (arrival, self._check_move(call, place, source)[1]):
+                    if verdict.vetting:
+                        self._rulings.refuse(call, "write", place.path, verdict)
+            if arrival.vetting:
+                self._vetted.land_file(call, source, place, arrival)
+            else:
+                kernel.syscall(
+                    "renameat2", source.descriptor, source.entry, place.descriptor, place.entry, flags
+                )
+            self._done(call, source, departure)
+            return self._done(call, place, arrival)
+
+    def check_new(self, call: Call, place: Place) -> Verdict:
+        _check_vacant(place)
+        verdict = self._rulings.on_write(place)
+        self._rulings.check(call, "write", place.path, verdict)
+        return verdict
+
+    def _check_same_mount(self, source: Place, place: Place) -> None:
+        """Programs try a link or a rename and then copy, so this is no block to log."""
+        layout = self._rulings.layout
+        above = os.path.dirname(source.path) if source.name else source.path
+        if not source.path or layout.mount_of(above) != layout.mount_of(os.path.dirname(place.path)):
+            fail(errno.EXDEV)
+
+    def _check_departure(self, call: Call, place: Place) -> Verdict:
+        verdict = self._rulings.on_write(place, is_folder=place.type == stat.S_IFDIR)
+        if verdict.vetting:
+            self._vetted.check_removal(call, place, verdict)
+            return verdict._replace(action="allow", reason="vetted")
+        self._rulings.check(call, "write", place.path, verdict)
+        return verdict
+
+    def _check_detour(self, call: Call, place: Place) -> None:
+        if verdict := changes.detour_verdict(self._rulings.policy.files, place.path):
+            self._rulings.refuse(call, "write", place.path, verdict)
+
+    def _check_move(self, call: Call, source: Place, place: Place) -> tuple[Verdict, Verdict]:
+        rulings, is_folder = self._rulings, source.type == stat.S_IFDIR
+        departure = self._check_departure(call, source)
+        rulings.check(call, "read", source.path, rulings.on_read(source))
+        arrival = rulings.on_write(place, is_folder)
+        if not arrival.vetting:
+            rulings.check(call, "write", place.path, arrival)
+        if is_folder or source.type == stat.S_IFLNK:
+            self._check_detour(call, place)
+        if is_folder:
+            self._check_detour(call, source)
+            if found := changes.moved_contents(rulings.policy.files, source.path, place.path, _listing):
+                rulings.refuse(call, "read" if found[0] == "read" else "write", found[1], found[2])
+        return departure, arrival
+
+    def _done(self, call: Call, place: Place, verdict: Verdict) -> int:
+        self._rulings.note(call, "write", place.path, verdict)
+        return 0

@@ -1,0 +1,187 @@
+"""Replaces files with copies that only the gate has had open: vetted files, and shared hard links."""
+
+import errno
+import fcntl
+import os
+import stat
+from collections.abc import Callable
+from typing import NamedTuple
+
+from fsguard.linux.gate import processes
+from fsguard.linux.gate.call import Call, Opened, Outcome, Reply
+from fsguard.linux.gate.resolver import Place, Resolver, identity
+from fsguard.linux.gate.rulings import LANDING_PREFIX, Rulings
+from fsguard.linux.kernel import AT_FDCWD, fail
+from fsguard.linux.seccomp import DRAFT_SLOTS
+from fsguard.verdict import Verdict
+from fsguard.vetting import check
+
+_MOST_DRAFTS = 256
+_SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK
+
+
+class _Draft(NamedTuple):
+    descriptor: int
+    path: bytes
+
+
+def _replace(place: Place, mode: int, fill: Callable[[int], object]) -> os.stat_result:
+    name = LANDING_PREFIX + os.urandom(8).hex().encode()
+    copy = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=place.descriptor)
+    try:
+        fill(copy)
+        os.fchmod(copy, stat.S_IMODE(mode))
+        os.rename(name, place.name, src_dir_fd=place.descriptor, dst_dir_fd=place.descriptor)
+        return os.fstat(copy)
+    except OSError:
+        os.unlink(name, dir_fd=place.descriptor)
+        raise
+    finally:
+        os.close(copy)
+
+
+def _open_regular(place: Place) -> int:
+    # Another run could have put a FIFO there, and opening that must not stall the gate.
+    descriptor = os.open(place.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=place.descriptor)
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        fail(errno.EACCES)
+    return descriptor
+
+
+def _content(place: Place) -> bytes | None:
+    if place.status is None:
+        return None
+    with open(_open_regular(place), "rb") as file:
+        return file.read(check.LARGEST + 1)
+
+
+def _write_all(descriptor: int, content: bytes) -> None:
+    with open(descriptor, "wb", closefd=False) as file:
+        file.write(content)
+
+
+class SharedLinks:
+    """A hard link made outside the run, as pnpm and uv make, may be a second name of a closed file."""
+
+    def __init__(self, resolver: Resolver) -> None:
+        self._resolver = resolver
+        self._own: set[tuple[int, int]] = set()
+
+    def before_link(self, status: os.stat_result) -> None:
+        if status.st_nlink <= 1:
+            self._own.add(identity(status))
+
+    def separate(self, call: Call, place: Place) -> None:
+        """Give the name a copy of its own before it is changed. The place then refers to that copy."""
+        status = place.status
+        if (
+            not (status and status.st_nlink > 1 and stat.S_ISREG(status.st_mode))
+            or identity(status) in self._own
+        ):
+            return
+        with (
+            self._resolver.entry(call, AT_FDCWD, place.path) as named,
+            open(_open_regular(named), "rb") as file,
+        ):
+
+            def fill(copy: int) -> None:
+                while os.sendfile(copy, file.fileno(), None, 1 << 30):
+                    pass
+                os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+            place.status = _replace(named, status.st_mode, fill)
+            if not place.name:
+                named.pin()
+                os.dup2(named.descriptor, place.descriptor, inheritable=False)
+
+
+class VettedFiles:
+    def __init__(self, resolver: Resolver, rulings: Rulings) -> None:
+        self._resolver = resolver
+        self._rulings = rulings
+        self._made: set[tuple[int, int]] = set()
+        self._drafts: dict[tuple[int, int], _Draft] = {}
+
+    def check_upkeep(self, call: Call, place: Place, verdict: Verdict) -> None:
+        """Whether a vetted file's mode or times may change: git's own, only in a repository of this run."""
+        assert verdict.vetting
+        if verdict.vetting.format.startswith("git-") and identity(place.existing()) not in self._made:
+            self._rulings.refuse(call, "write", place.path, verdict)
+
+    def check_removal(self, call: Call, place: Place, verdict: Verdict) -> None:
+        self.check_upkeep(call, place, verdict)
+        if identity(place.existing()) not in self._made:
+            self._vet(call, place, verdict, None)
+
+    def land_file(self, call: Call, source: Place, destination: Place, verdict: Verdict) -> None:
+        """A rename. The tree may still hold the source open, so the file that lands is a copy."""
+        if source.type != stat.S_IFREG:
+            self._rulings.refuse(call, "write", destination.path, verdict)
+        self._land(call, destination, verdict, _content(source) or b"", source.existing().st_mode)
+        os.unlink(source.name, dir_fd=source.descriptor)
+
+    def open_draft(self, call: Call, place: Place, verdict: Verdict, flags: int, mode: int) -> Opened:
+        """A write in place. The tree writes a file in memory, which lands when that is closed."""
+        if not place.name or place.type not in (0, stat.S_IFREG) or flags & os.O_ACCMODE == os.O_RDONLY:
+            self._rulings.refuse(call, "write", place.path, verdict)
+        assert verdict.vetting
+        if place.status and verdict.vetting.format.startswith("git-"):
+            self.check_upkeep(call, place, verdict)
+        free = (slot for slot in DRAFT_SLOTS if not os.path.lexists(b"%d/fd/%d" % (call.thread, slot)))
+        slot = next(free, None) or fail(errno.EMFILE)
+        old = b"" if flags & os.O_TRUNC else _content(place) or b""
+        mode = place.status.st_mode if place.status else mode & ~processes.umask_of(call.thread)
+        draft = os.memfd_create("pinfold-draft", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        os.pwrite(draft, old, 0)
+        os.fchmod(draft, stat.S_IMODE(mode))
+        fcntl.fcntl(draft, fcntl.F_SETFL, flags & os.O_APPEND)
+        if len(self._drafts) >= _MOST_DRAFTS:
+            os.close(self._drafts.pop(next(iter(self._drafts))).descriptor)
+        self._drafts[identity(os.fstat(draft))] = _Draft(draft, place.path)
+        return Opened(os.dup(draft), flags, slot)
+
+    def close(self, call: Call, slot: int) -> Outcome:
+        """Continuing is safe: a `close` reads no memory, and changes no file."""
+        with self._resolver.descriptor(call, slot) as closing:
+            draft = self._drafts.pop(identity(closing.existing()), None)
+        if draft:
+            with (
+                open(draft.descriptor, "rb") as file,
+                self._resolver.entry(call, AT_FDCWD, draft.path) as place,
+            ):
+                # Later writes through a duplicate must fail, for they would be lost.
+                fcntl.fcntl(file, fcntl.F_ADD_SEALS, _SEALS)
+                verdict = self._rulings.on_write(place)
+                if not (verdict.vetting and file.tell()):
+                    reason = "it can change only by a rename, or by writing and then closing one descriptor"
+                    self._rulings.refuse(call, "write", place.path, verdict._replace(reason=reason))
+                file.seek(0)
+                self._land(
+                    call, place, verdict, file.read(check.LARGEST + 1), os.fstat(file.fileno()).st_mode
+                )
+        return Reply.CONTINUE
+
+    def _vet(self, call: Call, place: Place, verdict: Verdict, new: bytes | None) -> None:
+        assert verdict.vetting
+        if place.type not in (0, stat.S_IFREG):
+            self._rulings.refuse(call, "write", place.path, verdict)
+        files = self._rulings.policy.files
+        reason = check.refusal(
+            verdict.vetting,
+            place.path,
+            _content(place),
+            new,
+            files,
+            lambda it: self._resolver.real_path(call, it),
+        )
+        if reason is not None:
+            self._rulings.refuse(call, "write", place.path, verdict._replace(reason=reason))
+
+    def _land(self, call: Call, place: Place, verdict: Verdict, content: bytes, mode: int) -> None:
+        self._vet(call, place, verdict, content)
+        made = place.status is None or identity(place.status) in self._made
+        landed = identity(_replace(place, mode, lambda copy: _write_all(copy, content)))
+        # Inode numbers are used again.
+        self._made.add(landed) if made else self._made.discard(landed)
+        self._rulings.note(call, "write", place.path, verdict._replace(action="allow", reason="vetted"))

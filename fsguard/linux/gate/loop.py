@@ -1,0 +1,184 @@
+"""The gate's one loop. Calls are served one at a time, so no name changes between a check and its use."""
+
+import errno
+import fcntl
+import os
+import select
+import socket
+import time
+
+from fsguard.channel import Channel
+from fsguard.events import Event, EventKind
+from fsguard.linux.features import Features
+from fsguard.linux.gate import handlers
+from fsguard.linux.gate.attributes import Attributes
+from fsguard.linux.gate.call import Call, Listener, Outcome, Reply
+from fsguard.linux.gate.entries import Entries
+from fsguard.linux.gate.landing import SharedLinks, VettedFiles
+from fsguard.linux.gate.opening import Opening
+from fsguard.linux.gate.processes import Chains
+from fsguard.linux.gate.programs import Programs
+from fsguard.linux.gate.replays import Replays
+from fsguard.linux.gate.resolver import Resolver, identity
+from fsguard.linux.gate.rulings import QuestionNeededError, Rulings
+from fsguard.linux.gate.sockets import Sockets
+from fsguard.linux.gate.waits import Waits
+from fsguard.linux.layout import Layout
+from fsguard.linux.messages import Answer, Close, Confined, Signal, Started
+from fsguard.linux.seccomp import CHANGING_OPEN_FLAGS
+from fsguard.policy import Policy
+from fsguard.verdict import Verdict
+from fsguard.wall import Asked, Command, Decided, InnerSocket, NotStarted, Routed
+
+_TICK_SECONDS = 0.05
+_LARGEST_BATCH = 256
+
+
+class Channels:
+    def __init__(self, supervisor: Channel, network: Channel, reaper: Channel) -> None:
+        self.supervisor = supervisor
+        self.network = network
+        self.reaper = reaper
+
+
+def _kind_of(call: Call) -> EventKind:
+    if call.name in ("open", "openat"):
+        return "write" if call.arguments[1 + (call.name == "openat")] & CHANGING_OPEN_FLAGS else "read"
+    kinds: dict[str, EventKind] = {"execve": "exec", "execveat": "exec", "connect": "socket"}
+    return kinds.get(call.name, "write")
+
+
+def _access_modes(streams: list[int]) -> dict[tuple[int, int], int]:
+    return {identity(os.fstat(it)): fcntl.fcntl(it, fcntl.F_GETFL) & os.O_ACCMODE for it in streams}
+
+
+class Gate:
+    def __init__(
+        self, policy: Policy, layout: Layout, features: Features, channels: Channels, reaper: int, port: int
+    ) -> None:
+        """`reaper` is that process's id, and `port` that of the listener for direct connections."""
+        self._features = features
+        self._channels = channels
+        self._resolver = resolver = Resolver()
+        self._rulings = rulings = Rulings(policy, layout, Chains(reaper))
+        self._waits = Waits()
+        self._replays = Replays()
+        vetted, links = VettedFiles(resolver, rulings), SharedLinks(resolver)
+        entries = Entries(resolver, rulings, vetted, links)
+        self._sockets = Sockets(resolver, rulings, entries, self._waits, channels.network, port)
+        self._handlers = {
+            **handlers.for_opening(Opening(resolver, rulings, vetted, links, self._waits), vetted),
+            **handlers.for_entries(entries),
+            **handlers.for_attributes(Attributes(resolver, rulings, vetted, links)),
+            **handlers.for_programs(Programs(resolver, rulings)),
+            **handlers.for_sockets(self._sockets),
+        }
+        self._poller = select.poll()
+        self._listeners: dict[int, Listener] = {}
+        self._spawned: dict[int, tuple[str, dict[tuple[int, int], int]]] = {}
+        self._starting: dict[int, bytes] = {}
+        self._open = True
+
+    def serve(self) -> list[Event]:
+        """Until the supervisor closes the sandbox. Raises EOFError if it, or the reaper, dies."""
+        readers = {
+            self._channels.supervisor.fileno(): self._hear_supervisor,
+            self._channels.network.fileno(): self._hear_network,
+            self._channels.reaper.fileno(): self._hear_reaper,
+        }
+        for descriptor in readers:
+            self._poller.register(descriptor, select.POLLIN)
+        next_tick = 0.0
+        while self._open:
+            busy = self._rulings.events or self._waits
+            for descriptor, happened in self._poller.poll(_TICK_SECONDS * 1000 if busy else None):
+                if descriptor in readers:
+                    readers[descriptor]()
+                elif not happened & select.POLLIN:
+                    self._retire(descriptor, happened)
+                elif call := self._listeners[descriptor].receive():
+                    self._finish(call, self._decide(call))
+            if busy and time.monotonic() > next_tick:
+                self._report()
+                self._waits.review()
+                next_tick = time.monotonic() + _TICK_SECONDS
+        return self._rulings.events
+
+    def _decide(self, call: Call) -> Outcome:
+        try:
+            try:
+                replayed = self._replays.claim(call)
+                return self._handlers[call.name](call, call.arguments) if replayed is None else replayed
+            except OSError as error:
+                self._rulings.explain(call, _kind_of(call), error)
+                raise
+        except OSError as error:
+            return -(error.errno or errno.EIO)
+        except QuestionNeededError as question:
+            self._channels.supervisor.send(Asked(self._waits.hold(call, question.grant), question.event))
+            return Reply.LATER
+        except Exception as error:
+            verdict = Verdict("deny", "an error in pinfold", "built-in", repr(error))
+            self._rulings.events.append(Event(_kind_of(call), "", call.name, verdict, (), call.listener.task))
+            return -errno.EACCES
+
+    def _finish(self, call: Call, outcome: Outcome) -> None:
+        if self._rulings.urgent or len(self._rulings.events) >= _LARGEST_BATCH:
+            self._report()
+        if outcome is not Reply.LATER and not call.answer(outcome) and not isinstance(outcome, Reply):
+            self._replays.keep(call, outcome)
+
+    def _report(self) -> None:
+        if self._rulings.events:
+            self._channels.supervisor.send(Decided(self._rulings.events))
+            self._rulings.events, self._rulings.urgent = [], False
+
+    def _retire(self, descriptor: int, happened: int) -> None:
+        """A listener hangs up when the last process under its filter has gone."""
+        if happened & select.POLLHUP:
+            self._poller.unregister(descriptor)
+            self._listeners.pop(descriptor).descriptor = -1
+            os.close(descriptor)
+
+    def _hear_supervisor(self) -> None:
+        message, streams = self._channels.supervisor.receive()
+        if isinstance(message, Command):
+            self._spawned[message.number] = (message.task, _access_modes(streams))
+        if isinstance(message, Command | Signal):
+            self._channels.reaper.send(message, streams)
+        elif isinstance(message, Answer):
+            if call := self._waits.release(*message):
+                self._finish(call, self._decide(call))
+        elif isinstance(message, Policy):
+            self._rulings.policy = message
+        elif isinstance(message, Close):
+            self._open = False
+        for stream in streams:
+            os.close(stream)
+
+    def _hear_network(self) -> None:
+        message, _ = self._channels.network.receive()
+        if isinstance(message, Routed):
+            self._finish(*self._sockets.routed(message))
+        elif isinstance(message, InnerSocket):
+            try:
+                with socket.socket(message.family) as inner:
+                    self._channels.network.send(message, [inner.fileno()])
+            except OSError:
+                self._channels.network.send(message)
+
+    def _hear_reaper(self) -> None:
+        message, descriptors = self._channels.reaper.receive()
+        if isinstance(message, Confined):
+            self._starting[message.number] = b"%d" % message.pid
+            self._resolver.shielded.add(self._starting[message.number])
+            task, streams = self._spawned[message.number]
+            self._listeners[descriptors[0]] = Listener(descriptors[0], task, streams, self._features)
+            self._poller.register(descriptors[0], select.POLLIN)
+            return
+        if isinstance(message, Started | NotStarted):
+            self._resolver.shielded.discard(self._starting.pop(message.number, b""))
+            del self._spawned[message.number]
+        if not isinstance(message, Started):
+            self._report()
+            self._channels.supervisor.send(message)

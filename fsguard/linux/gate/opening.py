@@ -1,0 +1,133 @@
+"""`open` in its forms."""
+
+import errno
+import os
+import stat
+
+from fsguard.linux import kernel
+from fsguard.linux.gate import processes
+from fsguard.linux.gate.call import Call, Opened, Outcome, Reply
+from fsguard.linux.gate.landing import SharedLinks, VettedFiles
+from fsguard.linux.gate.resolver import Place, Resolver, identity
+from fsguard.linux.gate.rulings import Rulings
+from fsguard.linux.gate.waits import Waits
+from fsguard.linux.kernel import AT_FDCWD, fail
+from fsguard.linux.seccomp import CHANGING_OPEN_FLAGS
+
+# `openat2` refuses the unknown bits that `open` ignores.
+_KNOWN_FLAGS = 0o37777703
+_UNNAMED = os.O_TMPFILE & ~os.O_DIRECTORY
+_CONTROLLING_TERMINAL = os.makedev(5, 0)
+_PSEUDO_TERMINAL_MAJOR = 136
+
+
+def _check_type(place: Place, flags: int) -> None:
+    """Raise what the kernel would before it looks at permissions, so that no probe is logged as a block."""
+    creating = flags & os.O_CREAT
+    if creating and flags & os.O_DIRECTORY:
+        fail(errno.EINVAL)
+    if creating and place.slash:
+        fail(errno.EISDIR)
+    if creating and place.status is None:
+        return
+    place.existing()
+    if creating and flags & os.O_EXCL:
+        fail(errno.EEXIST)
+    if flags & os.O_DIRECTORY and place.type != stat.S_IFDIR:
+        fail(errno.ENOTDIR)
+    if place.type == stat.S_IFLNK:
+        fail(errno.ELOOP)
+    if place.type == stat.S_IFDIR and flags & CHANGING_OPEN_FLAGS and not flags & _UNNAMED:
+        fail(errno.EISDIR)
+
+
+def _open(place: Place, flags: int, mode: int) -> int:
+    flags = flags & _KNOWN_FLAGS | os.O_NOCTTY
+    if not place.name:
+        return os.open(place.pin(), flags & ~os.O_NOFOLLOW, mode)
+    mode = mode & 0o7777 if flags & (os.O_CREAT | _UNNAMED) else 0
+    return kernel.open_without_links(place.descriptor, place.name, flags, mode)
+
+
+def _terminal_of(call: Call) -> bytes:
+    """/dev/tty is the opener's own terminal, and the gate's may be another."""
+    with open(b"%d/stat" % call.thread, "rb") as file:
+        device = int(file.read().rpartition(b")")[2].split()[4])
+    for path in (b"/dev/console", b"/dev/pts/%d" % os.minor(device)):
+        inner = path != b"/dev/console" and os.major(device) == _PSEUDO_TERMINAL_MAJOR
+        if os.path.exists(path) and (os.stat(path).st_rdev == device or inner):
+            return path
+    fail(errno.ENXIO)
+
+
+class Opening:
+    def __init__(
+        self, resolver: Resolver, rulings: Rulings, vetted: VettedFiles, links: SharedLinks, waits: Waits
+    ) -> None:
+        self._resolver = resolver
+        self._rulings = rulings
+        self._vetted = vetted
+        self._links = links
+        self._waits = waits
+
+    def open(self, call: Call, folder: int, address: int, flags: int, mode: int) -> Outcome:
+        exclusive = flags & os.O_CREAT and flags & os.O_EXCL
+        follow = not (flags & os.O_NOFOLLOW or exclusive)
+        with self._resolver.locate(call, folder, call.string(address), follow) as place:
+            _check_type(place, flags)
+            if place.status and not flags & (os.O_ACCMODE | os.O_TRUNC):
+                return self._read(call, place, flags & ~os.O_CREAT)
+            return self._write(call, place, flags, mode)
+
+    def _is_stream(self, call: Call, place: Place, access: int) -> bool:
+        """Whether this is one of the command's standard streams, opened again for no more than before."""
+        given = call.listener.streams.get(identity(place.status)) if place.status else None
+        return given in (access, os.O_RDWR)
+
+    def _read(self, call: Call, place: Place, flags: int) -> Outcome:
+        rulings = self._rulings
+        if not self._is_stream(call, place, os.O_RDONLY):
+            verdict = rulings.on_read(place)
+            rulings.check(call, "read", place.path, verdict)
+            if rulings.policy.audit_reads:
+                rulings.note(call, "read", place.path, verdict)
+        if rulings.layout.reads != "held" and rulings.layout.grants_read(place.path):
+            return Reply.CONTINUE
+        if place.type == stat.S_IFCHR and place.existing().st_rdev == _CONTROLLING_TERMINAL:
+            return Opened(os.open(_terminal_of(call), flags | os.O_NOCTTY), flags)
+        return self._perform(call, place, flags, 0)
+
+    def _write(self, call: Call, place: Place, flags: int, mode: int) -> Outcome:
+        rulings, access = self._rulings, flags & os.O_ACCMODE
+        device = place.type == stat.S_IFCHR and place.path.startswith(b"/dev/")
+        # A terminal must be opened by the process itself, to become its controlling one. Landlock allows
+        # writing to nothing but these, so a rewritten path gains nothing.
+        if access in (os.O_WRONLY, os.O_RDWR) and (device or self._is_stream(call, place, access)):
+            return Reply.CONTINUE
+        if device:
+            return self._read(call, place, flags & ~CHANGING_OPEN_FLAGS)
+        verdict = rulings.on_write(place, is_folder=bool(flags & _UNNAMED))
+        if not verdict.vetting:
+            rulings.check(call, "write", place.path, verdict)
+        if access != os.O_WRONLY and not flags & _UNNAMED:
+            rulings.check(call, "read", place.path, rulings.on_read(place))
+        if verdict.vetting:
+            return self._vetted.open_draft(call, place, verdict, flags, mode)
+        if place.status is None or flags & _UNNAMED:
+            os.umask(processes.umask_of(call.thread))
+        elif place.status.st_nlink > 1 and place.type == stat.S_IFREG:
+            os.close(_open(place, flags & os.O_ACCMODE, 0))  # Refuses what the file's mode refuses.
+            self._links.separate(call, place)
+        outcome = self._perform(call, place, flags, mode)
+        rulings.note(call, "write", place.path, verdict)
+        return outcome
+
+    def _perform(self, call: Call, place: Place, flags: int, mode: int) -> Outcome:
+        if place.type != stat.S_IFIFO or flags & os.O_NONBLOCK:
+            return Opened(_open(place, flags, mode), flags)
+        place.pin()
+        pinned = os.dup(place.descriptor)
+        link, plain = b"self/fd/%d" % pinned, flags & ~(os.O_NOFOLLOW | os.O_CREAT) | os.O_CLOEXEC
+        return self._waits.perform(
+            call, lambda: Opened(kernel.syscall("openat", AT_FDCWD, link, plain, 0), flags), [pinned]
+        )

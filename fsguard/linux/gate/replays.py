@@ -1,0 +1,53 @@
+"""Results that found nobody waiting.
+
+Before Linux 5.19 a signal can take a thread out of a call that the gate has begun, and the kernel then
+makes the call again. Performing it twice would turn a `mkdir` that worked into EEXIST.
+"""
+
+import os
+
+from fsguard.linux.gate.call import Call, Opened
+
+_MOST_KEPT = 64
+_Key = tuple[int, str, tuple[int, ...]]
+
+
+def _key(call: Call) -> _Key:
+    return call.thread, call.name, tuple(call.arguments)
+
+
+def _discard(outcome: int | Opened) -> None:
+    if isinstance(outcome, Opened):
+        os.close(outcome.descriptor)
+
+
+def _up_to_end(data: bytes) -> bytes:
+    return data.partition(b"\0")[0]
+
+
+class Replays:
+    def __init__(self) -> None:
+        self._kept: dict[_Key, tuple[Call, int | Opened]] = {}
+
+    def keep(self, call: Call, outcome: int | Opened) -> None:
+        # A failure changed nothing, and a thread that has gone will not ask again.
+        if (isinstance(outcome, int) and outcome < 0) or not os.path.exists(b"%d/cwd" % call.thread):
+            _discard(outcome)
+            return
+        if len(self._kept) >= _MOST_KEPT:
+            _discard(self._kept.pop(next(iter(self._kept)))[1])
+        self._kept[_key(call)] = (call, outcome)
+
+    def claim(self, call: Call) -> int | Opened | None:
+        """The result of this very call, with the same registers and the same paths, if it was performed."""
+        if not self._kept or _key(call) not in self._kept:
+            return None
+        earlier, outcome = self._kept[_key(call)]
+        same = all(
+            _up_to_end(call.memory(*span)) == _up_to_end(data) for span, data in earlier.copies.items()
+        )
+        del self._kept[_key(call)]
+        if same:
+            return outcome
+        _discard(outcome)
+        return None

@@ -1,0 +1,95 @@
+"""Turns verdicts into consequences: go on, refuse or ask, and tell the supervisor."""
+
+import errno
+import os
+from typing import NoReturn
+
+from fsguard import changes, globs
+from fsguard.events import Event, EventKind
+from fsguard.linux.gate.call import Call
+from fsguard.linux.gate.processes import Chains
+from fsguard.linux.gate.resolver import Place, process_in
+from fsguard.linux.kernel import fail
+from fsguard.linux.layout import Layout
+from fsguard.paths import PRIVATE
+from fsguard.policy import Policy
+from fsguard.verdict import Verdict
+
+# What the gate writes lies briefly under such a name, where no run may touch it.
+LANDING_PREFIX = b".pinfold-landing-"
+
+_SYSTEM = Verdict("deny", "system files", "built-in", "the sandbox's /dev, /proc and /sys cannot be changed")
+_FOREIGN = Verdict("deny", "inherited files", "built-in", "the file was opened outside the sandbox")
+_LANDING = Verdict("deny", "pinfold's own files", "built-in")
+
+
+class QuestionNeededError(Exception):
+    def __init__(self, event: Event, grant: tuple[str, bytes]) -> None:
+        self.event = event
+        self.grant = grant
+
+
+class Rulings:
+    def __init__(self, policy: Policy, layout: Layout, chains: Chains) -> None:
+        self.policy = policy
+        self.layout = layout
+        self.chains = chains
+        self.events: list[Event] = []
+        # A denial is reported before the caller learns of it, so that the agent can look up the cause.
+        self.urgent = False
+
+    def on_write(self, place: Place, is_folder: bool = False) -> Verdict:
+        path = place.path
+        if place.foreign:
+            return _FOREIGN
+        if not path or process_in(path):
+            return PRIVATE
+        if path.startswith((b"/dev/", b"/proc/", b"/sys/")) and not globs.within(path, b"/dev/shm"):
+            return PRIVATE if path.startswith(b"/dev/pts/") else _SYSTEM
+        if LANDING_PREFIX in path:
+            return _LANDING
+        return changes.write_verdict(self.policy.files, path, is_folder)
+
+    def on_read(self, place: Place) -> Verdict:
+        if place.foreign:
+            return _FOREIGN
+        return self.policy.files.decide("read", place.path) if place.path else PRIVATE
+
+    def check(
+        self, call: Call, kind: EventKind, path: bytes, verdict: Verdict, arguments: tuple[str, ...] = ()
+    ) -> None:
+        """Returns only if the call may go on."""
+        if verdict.action == "allow" or (verdict.action == "ask" and (kind, path) in call.granted):
+            return
+        if verdict.action == "ask":
+            raise QuestionNeededError(self._event(call, kind, path, verdict, arguments), (kind, path))
+        self.refuse(call, kind, path, verdict, arguments)
+
+    def refuse(
+        self, call: Call, kind: EventKind, path: bytes, verdict: Verdict, arguments: tuple[str, ...] = ()
+    ) -> NoReturn:
+        # Python tries to cache bytecode beside every module that it imports, and does well without.
+        if kind != "write" or b"/__pycache__" not in path or verdict != self.policy.files.defaults["write"]:
+            self.events.append(self._event(call, kind, path, verdict._replace(action="deny"), arguments))
+            self.urgent = True
+        fail(errno.EACCES)
+
+    def note(
+        self, call: Call, kind: EventKind, path: bytes, verdict: Verdict, arguments: tuple[str, ...] = ()
+    ) -> None:
+        """Record what was allowed and done. The supervisor has recorded what it was asked about."""
+        if verdict.action == "allow" and verdict is not PRIVATE:
+            self.events.append(self._event(call, kind, path, verdict, arguments))
+
+    def explain(self, call: Call, kind: EventKind, error: OSError) -> None:
+        """Log a path that a mask stopped on the way, before there was a place to judge."""
+        if error.errno == errno.EACCES and isinstance(error.filename, bytes) and error.filename[:1] == b"/":
+            verdict = self.policy.files.decide("read", error.filename)
+            if verdict.action == "deny":
+                self.refuse(call, kind, error.filename, verdict)
+
+    def _event(
+        self, call: Call, kind: EventKind, path: bytes, verdict: Verdict, words: tuple[str, ...]
+    ) -> Event:
+        chain = self.chains.of(call.thread)
+        return Event(kind, os.fsdecode(path), call.name, verdict, chain, call.listener.task, words)

@@ -1,0 +1,79 @@
+"""Calls that wait, for a peer or for a person, without stalling the others or going deaf to signals."""
+
+import errno
+import os
+import signal
+import threading
+from collections.abc import Callable
+
+from fsguard.linux.gate import processes
+from fsguard.linux.gate.call import Call, Opened, Outcome, Reply
+
+# The kernel's own code for an interrupted call. It becomes a restart or EINTR, as the handler's flags say.
+_ERESTARTSYS = 512
+INTERRUPT = signal.SIGUSR1
+
+
+def _must_stop_waiting(call: Call) -> bool:
+    try:
+        return processes.has_signal_waiting(call.thread) or not call.is_waiting()
+    except OSError:
+        return True
+
+
+class Waits:
+    def __init__(self) -> None:
+        self._held: dict[int, tuple[Call, tuple[str, bytes]]] = {}
+        self._workers: dict[threading.Thread, Call] = {}
+        self._count = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._held or self._workers)
+
+    def hold(self, call: Call, grant: tuple[str, bytes]) -> int:
+        self._count += 1
+        self._held[self._count] = (call, grant)
+        return self._count
+
+    def release(self, number: int, allowed: bool) -> Call | None:
+        """The call to decide again, if it was allowed and still waits."""
+        if number not in self._held:
+            return None
+        call, grant = self._held.pop(number)
+        if not allowed:
+            call.answer(-errno.EACCES)
+            return None
+        call.granted += (grant,)
+        return call
+
+    def perform(self, call: Call, work: Callable[[], int | Opened], owned: list[int]) -> Outcome:
+        """Run `work`, which may block, in a thread. The `owned` descriptors are closed after it."""
+
+        def run() -> None:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [INTERRUPT])
+            try:
+                outcome = work()
+            except OSError as error:
+                outcome = -_ERESTARTSYS if error.errno == errno.EINTR else -(error.errno or errno.EIO)
+            signal.pthread_sigmask(signal.SIG_BLOCK, [INTERRUPT])
+            for descriptor in owned:
+                os.close(descriptor)
+            if not call.answer(outcome) and isinstance(outcome, Opened):
+                os.close(outcome.descriptor)
+
+        worker = threading.Thread(target=run, daemon=True)
+        worker.start()
+        self._workers[worker] = call
+        return Reply.LATER
+
+    def review(self) -> None:
+        """Give up the waits whose caller has died or has a signal to handle."""
+        for number, (call, _) in list(self._held.items()):
+            if _must_stop_waiting(call):
+                del self._held[number]
+                call.answer(-_ERESTARTSYS)
+        for worker, call in list(self._workers.items()):
+            if not worker.is_alive():
+                del self._workers[worker]
+            elif _must_stop_waiting(call) and worker.ident:
+                signal.pthread_kill(worker.ident, INTERRUPT)

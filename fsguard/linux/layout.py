@@ -1,0 +1,163 @@
+"""Plans the static wall for a policy: the mounts, Landlock's grants, and which reads the gate sees."""
+
+import os
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from fsguard import globs
+from fsguard.paths import EFFECTS, FilePolicy, Kind, PathRule
+from fsguard.policy import Policy
+
+# "unwatched": the wall alone decides. "watched": the gate sees each read, to log it or to open what the
+# wall does not grant. "held": the wall cannot tell hidden names from others, so the gate opens everything.
+Reads = Literal["unwatched", "watched", "held"]
+
+DEVICES = tuple(b"/dev/" + name for name in (b"null", b"zero", b"full", b"random", b"urandom", b"tty"))
+
+
+class Mount(NamedTuple):
+    """ "host" shows the host's tree at this path, "private" an empty one, and "mask" denies access."""
+
+    path: bytes
+    kind: Literal["host", "private", "mask"]
+    writable: bool = False
+
+
+class Layout(NamedTuple):
+    # The first is the root, and each comes after those above it.
+    mounts: tuple[Mount, ...]
+    devices: tuple[bytes, ...]
+    readable: tuple[bytes, ...]
+    runnable: tuple[bytes, ...]
+    reads: Reads
+
+    def mount_of(self, path: bytes) -> Mount:
+        return _nearest(self.mounts, path)
+
+    def grants_read(self, path: bytes) -> bool:
+        return any(globs.within(path, root) for root in self.readable)
+
+    def can_hold(self, wanted: "Layout") -> bool:
+        """Whether a sandbox built to this layout serves a policy that was planned as `wanted`."""
+        for path in {mount.path for mount in (*self.mounts, *wanted.mounts)}:
+            have, want = self.mount_of(path), wanted.mount_of(path)
+            gate_hides = self.reads == "held" and (have.kind, want.kind) == ("host", "mask")
+            if (have.kind != want.kind and not gate_hides) or want.writable > have.writable:
+                return False
+        return (
+            (self.devices, self.runnable) == (wanted.devices, wanted.runnable)
+            and self.reads in ("held", wanted.reads)
+            and all(wanted.grants_read(root) for root in self.readable)
+        )
+
+
+def _nearest(mounts: Iterable[Mount], path: bytes) -> Mount:
+    return [mount for mount in mounts if globs.within(path, mount.path)][-1]
+
+
+def _bases(rules: Iterable[PathRule], *kinds: Kind) -> set[tuple[bytes, bool]]:
+    return {globs.base(rule.pattern) for rule in rules if rule.kind in kinds}
+
+
+def _existing_folder(path: bytes) -> bytes:
+    """A file is replaced, and a missing path is made, through the folder above it."""
+    while not os.path.isdir(path):
+        path = os.path.dirname(path)
+    return path
+
+
+def _is_hidden(files: FilePolicy, path: bytes) -> bool:
+    verdict = files.decide("read", path)
+    return verdict.action == "deny" and verdict != files.defaults["read"]
+
+
+def _writable_roots(files: FilePolicy) -> set[bytes]:
+    if files.mode == "permissive":
+        return {b"/"}
+    return {
+        _existing_folder(path)
+        for path, literal in _bases(files.rules, "write", "ask_write")
+        if not globs.within(path, b"/dev") or globs.within(path, b"/dev/shm")
+        if not (literal and files.decide("write", path).action == "deny" and _is_hidden(files, path))
+    }
+
+
+def _masks(files: FilePolicy, writable: set[bytes]) -> tuple[set[bytes], bool]:
+    """The hidden paths that a mount can cover, and whether those are all."""
+    hidden = _bases([*files.rules, *(rule for veto in files.vetoes for rule in veto)], "deny_read")
+    asked = _bases(files.rules, "ask_read")
+    complete = not asked and all(literal for _, literal in hidden)
+    # A mount shows through a mask only what exists now, and cannot be replaced by a rename.
+    openings = [
+        path
+        for path, literal in _bases(files.rules, "read", "write", "run", "ask_read")
+        if (not literal or (path, literal) in asked) or not (os.path.lexists(path) or _is_hidden(files, path))
+    ]
+    masks = set()
+    for path in (path for path, literal in hidden if literal and _is_hidden(files, path)):
+        in_workspace = globs.within(path, files.workspace)
+        reopened = any(globs.within(other, path) for other in openings) or any(
+            globs.within(root, path) and _is_hidden(files, root) for root in writable
+        )
+        if in_workspace or (reopened and os.path.lexists(path)):
+            complete = False
+        elif os.path.exists(path) and not os.path.islink(path):
+            masks.add(path)
+    return masks, complete
+
+
+def _mounts(policy: Policy, writable: set[bytes], masks: set[bytes]) -> tuple[Mount, ...]:
+    files = policy.files
+    sockets = {rule.path for rule in policy.sockets}
+    granted = {path for path, literal in _bases(files.rules, "read", "write", "run") if literal}
+    visible = {path for path in granted | writable | set(files.shared) if not _is_hidden(files, path)}
+    mounts = [Mount(b"/", "host", b"/" in writable), Mount(b"/sys", "host")]
+    for path in sorted(visible | sockets | masks | set(files.private)):
+        above = _nearest(mounts, path)
+        if path in files.private:
+            wanted = Mount(path, "private", writable=True)
+        elif path in masks and path not in sockets:
+            wanted = Mount(path, "mask")
+        else:
+            wanted = Mount(path, "host", any(globs.within(path, root) for root in writable))
+        special = globs.within(path, b"/proc") or globs.within(path, b"/sys") or path == b"/dev"
+        inside_dev = globs.within(path, b"/dev") and not globs.within(path, b"/dev/shm")
+        if (special and wanted.kind != "mask") or inside_dev or not os.path.exists(path):
+            continue
+        # A mask at the top of a shared folder needs that folder's name in the private one.
+        if wanted[1:] != above[1:] or path == b"/dev/shm" or wanted.kind == "private":
+            mounts.append(wanted)
+    return tuple(mounts)
+
+
+def _granted(files: FilePolicy, access: Literal["read", "run"]) -> tuple[bytes, ...]:
+    if files.defaults[access].action == "allow":
+        return (b"/",)
+    kinds = [kind for kind, effects in EFFECTS.items() if effects.get(access) == "allow"]
+    paths = {path for path, literal in _bases(files.rules, *kinds) if literal}
+    if access == "read":
+        # Landlock's grant on a private folder would reach the host's folders that are mounted in it.
+        paths |= {
+            folder for folder in files.private if not any(globs.within(it, folder) for it in files.shared)
+        }
+    return tuple(sorted(path for path in paths if files.decide(access, path).action == "allow"))
+
+
+def plan(policy: Policy) -> Layout:
+    files = policy.files
+    writable = _writable_roots(files)
+    masks, masks_suffice = _masks(files, writable)
+    listed_devices = sorted(
+        path
+        for path, literal in _bases(files.rules, "write")
+        if literal and os.path.dirname(path) == b"/dev" and path not in (b"/dev/shm", b"/dev/pts", *DEVICES)
+        if os.path.exists(path) and not os.path.islink(path)
+    )
+    watched = files.mode == "strict" or policy.audit_reads
+    return Layout(
+        mounts=_mounts(policy, writable, masks),
+        devices=(*DEVICES, *listed_devices),
+        readable=_granted(files, "read"),
+        runnable=_granted(files, "run"),
+        reads="held" if not masks_suffice else "watched" if watched else "unwatched",
+    )

@@ -1,0 +1,37 @@
+"""What the supervisor, the gate and the reaper tell each other, beyond the reports in `fsguard.wall`."""
+
+from typing import NamedTuple
+
+
+class Ready(NamedTuple):
+    """From the gate it carries the listeners, and the folder for published files."""
+
+
+class Broken(NamedTuple):
+    cause: str
+
+
+class Confined(NamedTuple):
+    """From a command about to exec, with its seccomp listener."""
+
+    number: int
+    pid: int
+
+
+class Started(NamedTuple):
+    number: int
+
+
+class Signal(NamedTuple):
+    number: int
+    signal_number: int
+    group: bool
+
+
+class Answer(NamedTuple):
+    number: int
+    allowed: bool
+
+
+class Close(NamedTuple):
+    pass

@@ -1,0 +1,61 @@
+"""Enters the tree's namespaces, and makes the listeners that are its only way out."""
+
+import contextlib
+import fcntl
+import os
+import socket
+import struct
+
+from fsguard.linux import kernel
+from fsguard.linux.mounts import RESOLVER
+from fsguard.wall import Listeners, WallError
+
+_USER, _MOUNT, _PID, _IPC, _NETWORK = 0x10000000, 0x20000, 0x20000000, 0x8000000, 0x40000000
+_SIOCSIFFLAGS, _SIOCSIFADDR, _IFF_UP = 0x8914, 0x8916, 1
+_BACKLOG = 4096
+
+_REFUSED = (
+    "this machine refuses the user namespace that the sandbox needs ({cause}). "
+    "Inside another sandbox, run pinfold outside it. "
+    "On Ubuntu 24.04 or later, give pinfold's Python an AppArmor profile with `userns,`. "
+    "In a container, allow `unshare` and `mount`. Elsewhere, see the sysctl user.max_user_namespaces."
+)
+
+
+def _write(path: str, text: str) -> None:
+    with open(path, "wb", buffering=0) as file:
+        file.write(text.encode())
+
+
+def enter() -> None:
+    """Only the caller's own ids are mapped. The next child is the first process of the PID namespace."""
+    uid, gid = os.geteuid(), os.getegid()
+    try:
+        kernel.syscall("unshare", _USER | _MOUNT | _PID | _IPC | _NETWORK)
+        _write("/proc/self/setgroups", "deny")
+        _write("/proc/self/uid_map", f"{uid} {uid} 1")
+        _write("/proc/self/gid_map", f"{gid} {gid} 1")
+        _start_loopback()
+        kernel.empty_bounding_set()
+    except OSError as error:
+        raise WallError(_REFUSED.format(cause=error.strerror)) from None
+
+
+def _start_loopback() -> None:
+    with socket.socket() as control:
+        fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+        # With AI_ADDRCONFIG, glibc looks up no IPv4 name unless it sees an address besides 127.0.0.1.
+        alias = struct.pack("16sH2x4s16x", b"lo:0", socket.AF_INET, socket.inet_aton("127.0.0.254"))
+        fcntl.ioctl(control, _SIOCSIFADDR, alias)
+    # The gate binds each outgoing socket to learn its port, and `bind` cannot take a port in TIME_WAIT.
+    # A container's /proc/sys is read-only, which only lowers the rate of new connections there.
+    with contextlib.suppress(OSError):
+        _write("/proc/sys/net/ipv4/tcp_max_tw_buckets", "0")
+
+
+def listen() -> Listeners:
+    """The proxy takes a port that the kernel picks, so that the tree's servers can have any usual one."""
+    dns_udp = socket.socket(type=socket.SOCK_DGRAM)
+    dns_udp.bind((RESOLVER, 53))
+    proxy, direct, dns_tcp = (socket.create_server((RESOLVER, port), backlog=_BACKLOG) for port in (0, 0, 53))
+    return Listeners((proxy,), (direct,), (dns_udp,), (dns_tcp,))

@@ -1,0 +1,169 @@
+"""The first process of the PID namespace: it starts commands, confines them, and reaps the tree.
+
+When it ends, for whatever reason, the kernel kills every other process in the namespace.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import select
+import signal
+import termios
+from collections.abc import Sequence
+from typing import NoReturn
+
+from fsguard.channel import Channel
+from fsguard.linux import kernel, landlock, seccomp
+from fsguard.linux.features import Features
+from fsguard.linux.layout import Layout
+from fsguard.linux.messages import Confined, Signal, Started
+from fsguard.wall import Command, Exited, NotStarted, Stopped
+
+_LISTENER_TAKEN = (
+    "this process tree has a seccomp listener already, and can have only one. Inside another sandbox, run "
+    'pinfold outside it. On WSL2, set `networkingMode=nat` in .wslconfig in place of "mirrored".'
+)
+
+
+class Reaper:
+    def __init__(self, gate: Channel, layout: Layout, features: Features) -> None:
+        self._gate = gate
+        self._layout = layout
+        self._features = features
+        self._filter = seccomp.compile_filter(kernel.ARCHITECTURE, features, layout.reads != "unwatched")
+        self._numbers: dict[int, int] = {}
+        # The read end of a pipe that each new command holds until its exec, with the command's number.
+        self._starting: dict[int, int] = {}
+        self._poller = select.poll()
+
+    def serve(self) -> None:
+        """Every other signal stays blocked, so that none can end this process, or the tree with it."""
+        woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
+        self._poller.register(woken, select.POLLIN)
+        self._poller.register(self._gate, select.POLLIN)
+        while True:
+            for descriptor, _ in self._poller.poll():
+                if descriptor == woken:
+                    os.read(woken, 4096)
+                    self._reap()
+                elif descriptor in self._starting:
+                    self._learn_start(descriptor)
+                elif descriptor == self._gate.fileno():
+                    self._obey(*self._gate.receive())
+
+    def _obey(self, message: object, streams: list[int]) -> None:
+        if isinstance(message, Command):
+            self._spawn(message, streams)
+        elif isinstance(message, Signal):
+            for pid in (pid for pid, number in self._numbers.items() if number == message.number):
+                _forward(pid, message)
+
+    def _spawn(self, command: Command, streams: Sequence[int]) -> None:
+        # This process leads the session, since the kernel does not stop a process group that has no parent
+        # in its session. Inside the namespace the caller's session has the id 0.
+        if command.session != "shared" and os.getsid(0) != os.getpid():
+            os.setsid()
+        if command.session == "terminal":
+            fcntl.ioctl(streams[3], termios.TIOCSCTTY, 0)
+        failures, failure = os.pipe()
+        pid = os.fork()
+        if pid == 0:
+            self._become(command, streams, failure)
+        for descriptor in (failure, *streams):
+            os.close(descriptor)
+        self._numbers[pid] = self._starting[failures] = command.number
+        self._poller.register(failures, select.POLLIN)
+
+    def _become(self, command: Command, streams: Sequence[int], failure: int) -> NoReturn:
+        step = "cannot enter the folder " + command.folder
+        try:
+            os.chdir(command.folder)
+            step = "cannot confine the command"
+            self._confine(command, streams)
+            step = ""
+            _execute(command)
+        except OSError as error:
+            cause = _LISTENER_TAKEN if error.errno == errno.EBUSY else f"{step}: {error.strerror}"
+            os.write(failure, b"%d %s" % (error.errno or 0, os.fsencode(cause if step else "")))
+        except ValueError as error:
+            os.write(failure, b"%d %s" % (errno.EINVAL, os.fsencode(f"cannot start the command: {error}")))
+        finally:
+            os._exit(125)
+
+    def _confine(self, command: Command, streams: Sequence[int]) -> None:
+        for number, stream in enumerate(streams[:3]):
+            os.dup2(stream, number)
+        if command.session != "shared":
+            os.setpgid(0, 0)
+        if command.session == "terminal":
+            os.tcsetpgrp(streams[3], os.getpid())
+        landlock.restrict(self._layout, self._features, streams)
+        listener = seccomp.install(self._filter, self._features)
+        self._gate.send(Confined(command.number, os.getpid()), [listener])
+        os.close(listener)
+        # Until the exec this process holds pinfold's memory. The gate must be able to read it, and must
+        # first know not to open it for others: a trapped call returns only once the gate has the message.
+        with contextlib.suppress(OSError):
+            os.close(seccomp.DRAFT_SLOTS[0])
+        kernel.prctl(kernel.PR_SET_DUMPABLE, 1)
+        signal.set_wakeup_fd(-1)
+        for number in signal.valid_signals():
+            # Python ignores SIGPIPE and SIGXFSZ on its own account; what the caller ignored stays so.
+            if callable(signal.getsignal(number)) or number in (signal.SIGPIPE, signal.SIGXFSZ):
+                signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+    def _learn_start(self, failures: int) -> None:
+        number = self._starting.pop(failures)
+        code, _, cause = os.read(failures, select.PIPE_BUF).partition(b" ")
+        self._poller.unregister(failures)
+        os.close(failures)
+        self._gate.send(NotStarted(number, int(code), os.fsdecode(cause)) if code else Started(number))
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (waited := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
+                if waited[0] in self._numbers:
+                    self._report(*waited)
+
+    def _report(self, pid: int, status: int) -> None:
+        if os.WIFSTOPPED(status):
+            self._gate.send(Stopped(self._numbers[pid]))
+            return
+        number = self._numbers.pop(pid)
+        for failures in [end for end, owner in self._starting.items() if owner == number]:
+            self._learn_start(failures)
+        self._gate.send(Exited(number, os.waitstatus_to_exitcode(status)))
+
+
+def _forward(pid: int, request: Signal) -> None:
+    group = os.getpgid(pid)
+    # A signal to the whole process group, as the terminal sends, is pending here too. The command has had
+    # it then, and a second SIGINT means "quit now" to many programs.
+    sent_to_group = signal.sigtimedwait([request.signal_number], 0) is not None
+    if sent_to_group and group == os.getpgrp():
+        return
+    if request.group and group != os.getpgrp():
+        os.killpg(group, request.signal_number)
+    else:
+        os.kill(pid, request.signal_number)
+
+
+def _execute(command: Command) -> NoReturn:
+    """As execvp(3): a program that is found and refused outweighs folders where it is missing."""
+    program = command.arguments[0]
+    folders = [""] if "/" in program else command.environment.get("PATH", os.defpath).split(":")
+    failure = OSError(errno.ENOENT, "")
+    for path in (os.path.join(folder, program) for folder in folders if program):
+        try:
+            os.execve(path, command.arguments, command.environment)
+        except OSError as error:
+            if error.errno == errno.ENOEXEC:
+                os.execve("/bin/sh", ["sh", path, *command.arguments[1:]], command.environment)
+            if "/" in program or os.path.isfile(path):
+                raise
+    raise failure

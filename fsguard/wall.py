@@ -1,0 +1,125 @@
+"""What a supervisor sees of a sandbox, whichever platform holds it."""
+
+import socket
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, Protocol
+
+from fsguard.channel import Channel
+from fsguard.events import Event, Process
+from fsguard.policy import Policy
+
+# "shared" stays in the caller's session and process group. "own" leaves both. "terminal" leaves both and
+# gets a controlling terminal, which is passed as a fourth stream.
+Session = Literal["shared", "own", "terminal"]
+
+
+class WallError(Exception):
+    """The sandbox cannot be made, or has been lost. The message gives the cause and the fix."""
+
+
+class Command(NamedTuple):
+    number: int
+    arguments: tuple[str, ...]
+    environment: dict[str, str]
+    folder: str
+    task: str = ""
+    session: Session = "own"
+
+
+class Listeners(NamedTuple):
+    """Sockets that the tree can reach, for the supervisor to serve."""
+
+    proxy: tuple[socket.socket, ...]
+    direct: tuple[socket.socket, ...] = ()
+    dns_udp: tuple[socket.socket, ...] = ()
+    dns_tcp: tuple[socket.socket, ...] = ()
+
+
+class Decided(NamedTuple):
+    events: list[Event]
+
+
+class Asked(NamedTuple):
+    """A call is held until `Wall.answer` is given this number."""
+
+    number: int
+    event: Event
+
+
+class NotStarted(NamedTuple):
+    number: int
+    errno: int
+    cause: str
+
+
+class Stopped(NamedTuple):
+    number: int
+
+
+class Exited(NamedTuple):
+    """`status` is the exit code, or minus the signal that ended the command."""
+
+    number: int
+    status: int
+
+
+Report = Decided | Asked | NotStarted | Stopped | Exited
+
+
+class Connecting(NamedTuple):
+    """On `Wall.network`: a `connect` waits for the `Routed` that has this number."""
+
+    number: int
+    protocol: Literal["tcp", "udp"]
+    source_port: int
+    address: str
+    port: int
+    process: tuple[Process, ...]
+    task: str
+    # Whether any process of the tree has bound this port.
+    served_inside: bool
+
+
+class Routed(NamedTuple):
+    number: int
+    route: Literal["as is", "direct", "refused"]
+
+
+class InnerSocket(NamedTuple):
+    """On `Wall.network`: asks for a TCP socket of the tree's network, and comes back with one."""
+
+    family: int
+
+
+class Wall(Protocol):
+    """A sandbox that is up. Its methods may be called from any thread, but `receive` from one only."""
+
+    name: str
+    listeners: Listeners
+    # None where the tree shares the host's network, and so can use the proxy by its variables only.
+    network: Channel | None
+    # Whether a signal to the command's process group stays inside, so that a session can be "shared".
+    confines_signals: bool
+    # Variables that this wall needs the tree to have.
+    environment: dict[str, str]
+
+    def fileno(self) -> int:
+        """Readable when `receive` will not block."""
+
+    def receive(self) -> Report:
+        """Raises WallError if the sandbox has been lost."""
+
+    def publish(self, name: str) -> tuple[int, str]:
+        """A new file that the tree can only read: a descriptor to fill it, and its path inside."""
+
+    def spawn(self, command: Command, streams: Sequence[int]) -> None: ...
+
+    def signal(self, number: int, signal_number: int, group: bool = False) -> None: ...
+
+    def answer(self, number: int, allowed: bool) -> None: ...
+
+    def update(self, policy: Policy) -> bool:
+        """Apply a new policy. False means that some of it only takes effect in a new sandbox."""
+
+    def close(self) -> list[Event]:
+        """End the whole tree, wait for that, and return the events that were still on their way."""
