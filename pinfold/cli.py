@@ -22,6 +22,7 @@ COMMANDS = {
     "policy": "show the effective policy and where each rule comes from",
     "approve": "answer the questions of runs under way",
     "doctor": "prove what this machine can enforce",
+    "storage": "show or clear the logs and caches that pinfold keeps",
     "proxy": "serve the proxy and the DNS responder alone",
 }
 

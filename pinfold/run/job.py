@@ -1,0 +1,140 @@
+"""Makes the sandboxed command behave as the shell's own job: streams, signals, Ctrl-Z and exit status."""
+
+import contextlib
+import errno
+import os
+import signal
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from fsguard.wall import Exited, NotStarted, Stopped
+from fsguard.wall import Session as ProcessSession
+from pinfold.errors import EXIT_MISSING, EXIT_REFUSED, PinfoldError
+from pinfold.run.session import Session
+
+if TYPE_CHECKING:
+    from pinfold.terminal.private import PrivateTerminal
+
+_FROM_KEYS = (signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP)
+_FORWARDED = (
+    *_FROM_KEYS,
+    *(signal.SIGHUP, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM),
+    *(signal.SIGWINCH, signal.SIGCONT),
+)
+
+
+def open_missing_streams() -> None:
+    """Otherwise one of pinfold's own files would take a free number, and be handed to the command."""
+    while (null := os.open(os.devnull, os.O_RDWR)) < 3:
+        pass
+    os.close(null)
+
+
+def terminal_name(private: "PrivateTerminal | None") -> str | None:
+    for stream in [private.slave] if private else range(3):
+        with contextlib.suppress(OSError):
+            return os.ttyname(stream)
+    return None
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
+
+
+class Job:
+    def __init__(self, session: Session, private: "PrivateTerminal | None") -> None:
+        self._session = session
+        self._private = private
+        self._number = 0
+
+    def run(self, arguments: Sequence[str]) -> int:
+        signals = self._catch_signals()
+        self._start(arguments)
+        while True:
+            report = self._session.wait(signals)
+            if isinstance(report, Exited):
+                return report.status if report.status >= 0 else 128 - report.status
+            if isinstance(report, NotStarted):
+                raise self._failure(arguments[0], report)
+            if isinstance(report, Stopped):
+                self._stop_too()
+            else:
+                for number in os.read(signals, 256):
+                    self._forward(number)
+
+    def take_back_terminal(self) -> None:
+        """A shell inside cannot see its caller's process group, so it cannot hand the terminal back to it."""
+        with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+            try:
+                os.killpg(os.tcgetpgrp(terminal.fileno()), 0)
+            except ProcessLookupError:
+                signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU])
+                os.tcsetpgrp(terminal.fileno(), os.getpgrp())
+
+    def _catch_signals(self) -> int:
+        received, wake = os.pipe()
+        os.set_blocking(wake, False)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        for number in _FORWARDED:
+            # Under nohup, the command inherits the ignoring.
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, lambda *_: None)
+        return received
+
+    def _start(self, arguments: Sequence[str]) -> None:
+        streams = [0, 1, 2]
+        kind: ProcessSession = "shared" if self._session.wall.confines_signals else "own"
+        if self._private:
+            streams = [self._private.slave if it in self._private.replaces else it for it in streams]
+            streams, kind = [*streams, self._private.slave], "terminal"
+            self._private.start(self._session.broker)
+        self._number = self._session.spawn(arguments, os.getcwd(), streams, kind)
+        if not self._private:
+            # The other end of a pipe must see it close when the command closes it.
+            null = os.open(os.devnull, os.O_RDWR)
+            for stream in (0, 1):
+                os.dup2(null, stream)
+            os.close(null)
+
+    def _forward(self, number: int) -> None:
+        if self._private and number == signal.SIGWINCH:
+            self._private.resize()
+        elif self._private and number in _FROM_KEYS:
+            self._private.forward(number)
+        else:
+            if self._private and number == signal.SIGCONT:
+                self._private.resume()
+            self._session.wall.signal(self._number, number, group=number in (*_FROM_KEYS, signal.SIGCONT))
+
+    def _stop_too(self) -> None:
+        """The shell watches this process and its group, not the command."""
+        if not _has_terminal():
+            return
+        if self._private:
+            self._private.suspend()
+        handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+        os.killpg(0, signal.SIGTSTP)
+        signal.signal(signal.SIGTSTP, handler)
+        # The kernel does not stop a group that no shell could continue, and then no SIGCONT comes.
+        self._forward(signal.SIGCONT)
+
+    def _failure(self, program: str, report: NotStarted) -> PinfoldError:
+        if report.cause:
+            return PinfoldError(report.cause)
+        denial = self._session.last_denial
+        if report.errno == errno.EACCES and denial:
+            reason = f": {denial.reason}" if denial.reason else ""
+            answer = f" (answer: {denial.answer.choice})" if denial.answer else ""
+            return PinfoldError(
+                f"{program} is refused by the rule `{denial.rule}` ({denial.source}){answer}{reason}",
+                EXIT_REFUSED,
+            )
+        if report.errno == errno.ENOENT:
+            return PinfoldError(
+                f"{program}: not found in the sandbox. Check its name and PATH.", EXIT_MISSING
+            )
+        return PinfoldError(f"{program}: {os.strerror(report.errno)}", EXIT_REFUSED)

@@ -1,0 +1,192 @@
+"""One sandbox from start to end: it serves the wall's reports, and owns the log, the broker and the proxy."""
+
+import os
+import select
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from fsguard.wall import Asked, Command, Decided, Exited, NotStarted, Stopped
+from fsguard.wall import Session as ProcessSession
+from pinfold import places
+from pinfold.approval.broker import Broker, Question
+from pinfold.config.settings import Settings
+from pinfold.control import ControlServer, Handlers
+from pinfold.errors import PinfoldError
+from pinfold.log.record import Answer, Record
+from pinfold.log.writer import RunLog
+from pinfold.run import expose, walls
+from pinfold.run.hosts import LiveHosts
+from pinfold.run.records import Recorder
+
+# A command that ends sooner, and makes no connection, never pays for loading the proxy.
+_PROXY_DELAY_SECONDS = 0.1
+_PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy")
+_NOT_PROXIED = "localhost,127.0.0.1,::1"
+
+
+class PolicySource(NamedTuple):
+    """`load` reads the policy anew. `save(action, kind, rule)` stores a lasting answer."""
+
+    load: Callable[[], Settings]
+    save: Callable[[str, str, str], object]
+
+
+def can_ask(settings: Settings) -> bool:
+    asks_files = any(rule.kind.startswith("ask") for rule in settings.guard.files.rules)
+    asks = asks_files or settings.hosts.can_ask or settings.guard.commands.can_ask
+    return asks and settings.approval.policy == "ask"
+
+
+def proxy_variables(url: str) -> dict[str, str]:
+    lower = {**dict.fromkeys(_PROXY_VARIABLES, url), "no_proxy": _NOT_PROXIED}
+    return lower | {name.upper(): value for name, value in lower.items()}
+
+
+class Session:
+    """Make it before the process has a second thread, since the wall forks."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        source: PolicySource,
+        environ: Mapping[str, str],
+        *,
+        task: str = "",
+        terminal: str | None = None,
+        on_ask: Callable[[Question], str | None] | None = None,
+    ) -> None:
+        self.settings = settings
+        self.hosts = LiveHosts(settings.hosts, settings.taint)
+        self.recorder = Recorder(settings)
+        self.problems: list[str] = []
+        self.last_denial: Record | None = None
+        self._source = source
+        self._commands = 0
+        self._exposed = expose.listen(settings.expose)
+        # A mask can cover only a folder that exists.
+        places.make_private(places.state_folder(environ))
+        places.make_private(settings.cache)
+        self.wall = walls.open_wall(settings.guard, terminal)
+        mirror, self._denials_path = self.wall.publish("denials.jsonl")
+        self.log = RunLog(environ, settings.workspace, task=task, mirror=mirror)
+        self.broker = Broker(*settings.approval, source.save, home=environ.get("HOME", ""), on_ask=on_ask)
+        self._control: ControlServer | None = None
+        try:
+            handlers = Handlers(self.broker.questions, self.broker.answer, self.reload)
+            self._control = ControlServer(environ, settings.workspace, self.log.run, handlers)
+        except OSError as error:
+            self.report_problem(f"`approve` and `allow` could not reach this run: {error.strerror}")
+        self._proxy_due: float | None = time.monotonic() + _PROXY_DELAY_SECONDS
+        self._proxy_lost, self._report_proxy_lost = os.pipe()
+
+    def environment(self) -> dict[str, str]:
+        port = self.wall.listeners.proxy[0].getsockname()[1]
+        return {
+            **self.wall.environment,
+            **self.settings.environment,
+            **proxy_variables(f"http://127.0.0.1:{port}"),
+            "PINFOLD_RUN": self.log.run,
+            "PINFOLD_DENIALS": self._denials_path,
+        }
+
+    def spawn(
+        self,
+        arguments: Sequence[str],
+        folder: str,
+        streams: Sequence[int],
+        session: ProcessSession,
+        task: str = "",
+    ) -> int:
+        self._commands += 1
+        command = Command(self._commands, tuple(arguments), self.environment(), folder, task, session)
+        self.wall.spawn(command, streams)
+        return command.number
+
+    def wait(self, also: int) -> NotStarted | Stopped | Exited | None:
+        """Serve the sandbox until a command changes state, or, giving None, until `also` is readable."""
+        while True:
+            readable = self._select(also)
+            if self.wall.fileno() in readable:
+                report = self.wall.receive()
+                if isinstance(report, Decided):
+                    for event in report.events:
+                        self.record(self.recorder.of_event(event))
+                elif isinstance(report, Asked):
+                    self._ask(report)
+                else:
+                    return report
+            if self._proxy_lost in readable:
+                raise PinfoldError(f"the proxy has failed, so the command was ended: {self.problems[-1]}")
+            if also in readable:
+                return None
+
+    def record(self, record: Record) -> None:
+        if record.decision == "deny":
+            self.last_denial = record
+        self.log.write(record)
+
+    def report_problem(self, problem: str) -> None:
+        if problem not in self.problems and len(self.problems) < 10:
+            self.problems.append(problem)
+
+    def reload(self) -> str:
+        """Take up the policy's files as they are now, and say how far that worked."""
+        settings = self._source.load()
+        if (settings.workspace, settings.guard.files.mode) != (
+            self.settings.workspace,
+            self.settings.guard.files.mode,
+        ):
+            return "the workspace or the mode has changed, which needs a restart"
+        self.hosts.hosts, self.hosts.taint = settings.hosts, settings.taint
+        self.recorder = Recorder(settings)
+        whole = self.wall.update(settings.guard)
+        at_launch = (settings.environment, settings.expose) == (
+            self.settings.environment,
+            self.settings.expose,
+        )
+        return "applied" if whole and at_launch else "some of the change needs a restart"
+
+    def close(self) -> None:
+        """End the tree. The log is complete after this."""
+        self.broker.close()
+        if self._control:
+            self._control.close()
+        for event in self.wall.close():
+            self.record(self.recorder.of_event(event))
+        self.log.close()
+        self.problems += self.broker.problems
+
+    def _select(self, also: int) -> list[int]:
+        watched = [self.wall.fileno(), self._proxy_lost, also]
+        if self._proxy_due is None:
+            return select.select(watched, [], [])[0]
+        callers = [*self._exposed, *(listener for group in self.wall.listeners for listener in group)]
+        network = [it.fileno() for it in (*callers, self.wall.network) if it]
+        readable = select.select(watched + network, [], [], max(self._proxy_due - time.monotonic(), 0))[0]
+        if not readable or set(readable) - set(watched):
+            self._proxy_due = None
+            threading.Thread(target=self._serve_network, name="network", daemon=True).start()
+        return readable
+
+    def _serve_network(self) -> None:
+        try:
+            from pinfold.run import network
+
+            network.serve(self, self._exposed)
+        except BaseException as error:
+            self.problems.append(repr(error))
+            os.close(self._report_proxy_lost)
+
+    def _ask(self, question: Asked) -> None:
+        record = self.recorder.of_event(question.event)
+
+        def done(answer: Answer) -> None:
+            # Before the answer, so that no connection can slip in between the read and the taint.
+            if answer.allowed and record.kind == "read" and not self.hosts.secret:
+                self.hosts.secret = record.target
+            self.record(record.answered(answer))
+            self.wall.answer(question.number, answer.allowed)
+
+        self.broker.ask(record, done)
