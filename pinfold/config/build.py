@@ -12,7 +12,7 @@ from pinfold.config.discovery import Site
 from pinfold.config.environment import child_environment
 from pinfold.config.filesystem import PathCompiler
 from pinfold.config.keys import Entry
-from pinfold.config.layers import Layer, compile_entries, setting, vetoes
+from pinfold.config.layers import Layer, compile_entries, setting, vetoes, without_answered
 from pinfold.config.patterns import Route
 from pinfold.config.settings import Approval, Settings
 
@@ -32,6 +32,12 @@ def command_rule(paths: PathCompiler, action: Action, layer: Layer, entry: Entry
         raise ValueError(f"`{entry.match}`: {error}") from None
 
 
+def answers(grant: CommandRule, question: CommandRule) -> bool:
+    conditions = ("program", "options", "operands", "path", "facts")
+    is_same = all(getattr(grant, name) == getattr(question, name) for name in conditions)
+    return (grant.action, question.action) == ("allow", "ask") and is_same
+
+
 def command_policy(layers: Sequence[Layer], paths: PathCompiler) -> CommandPolicy:
     rules = [
         (layer, rule)
@@ -39,6 +45,7 @@ def command_policy(layers: Sequence[Layer], paths: PathCompiler) -> CommandPolic
         for layer, rule in compile_entries(layers, f"commands.{action}", partial(command_rule, paths, action))
         if rule
     ]
+    rules = without_answered(rules, answers)
     return CommandPolicy([rule for _, rule in rules], vetoes(rules, lambda rule: rule.action == "deny"))
 
 

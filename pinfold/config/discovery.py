@@ -110,8 +110,9 @@ def gather(options: Options, environ: Mapping[str, str], cwd: str, managed: str 
 
 
 def repo_layers(folder: str, files: Mapping[str, bytes]) -> list[Layer]:
-    paths = {name: os.path.join(folder, name) for name in (POLICY_FILE, LOCAL_FILE) if name in files}
-    return [Layer(path, "repo", folder, parse(files[name], path)) for name, path in paths.items()]
+    owners: dict[str, Owner] = {POLICY_FILE: "repo", LOCAL_FILE: "local"}
+    paths = {name: os.path.join(folder, name) for name in owners if name in files}
+    return [Layer(path, owners[name], folder, parse(files[name], path)) for name, path in paths.items()]
 
 
 def preset_folders(environ: Mapping[str, str]) -> tuple[str, str]:

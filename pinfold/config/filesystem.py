@@ -11,7 +11,7 @@ from fsguard.verdict import Vetting
 from pinfold.config import implied
 from pinfold.config.discovery import POLICY_FILE, Site
 from pinfold.config.keys import Entry
-from pinfold.config.layers import Layer, setting, vetoes
+from pinfold.config.layers import Layer, setting, vetoes, without_answered
 from pinfold.config.patterns import Resolver, Route, UnsetVariable, floats, literal
 from pinfold.errors import PinfoldError
 
@@ -78,6 +78,7 @@ class PathCompiler:
             strict = self._trace_layer(implied.strict_layer(self._site, environment))
             tentative += [(item.layer, rule) for item in strict for rule in self._spellings(item)]
         rules += self._reopening_nothing(tentative, [rule for _, rule in rules])
+        rules = without_answered(rules, answers)
         code = implied.imported_code(self._site)
         self.notes += implied.code_notes(self._site, code)
         core = self._trace_layer(implied.core_layer(self._site, self._layers, code))
@@ -201,6 +202,10 @@ class PathCompiler:
         traced = [self._resolver.trace(literal(path)) for path in named]
         links = [link for route in (*routes, *traced) for link in route.links]
         return [*links, *(globs.base(route.target)[0] for route in (*sockets, *traced))]
+
+
+def answers(grant: PathRule, question: PathRule) -> bool:
+    return grant.pattern == question.pattern and question.kind == f"ask_{grant.kind}"
 
 
 def shared_entries(private: Sequence[bytes], needed: Sequence[bytes]) -> list[bytes]:

@@ -11,7 +11,7 @@ from pinfold.config import keys
 from pinfold.config.keys import KEYS, Entry
 from pinfold.errors import PinfoldError
 
-Owner = Literal["baseline", "user", "repo", "flags", "managed"]
+Owner = Literal["baseline", "user", "repo", "local", "flags", "managed"]
 Rule = TypeVar("Rule")
 
 
@@ -142,3 +142,15 @@ def vetoes(rules: Sequence[tuple[Layer, Rule]], denies: Callable[[Rule], bool]) 
     ]
     managed = [rule for layer, rule in rules if layer.owner == "managed"]
     return [group for group in (user, managed) if any(map(denies, group))]
+
+
+def without_answered(
+    rules: Sequence[tuple[Layer, Rule]], answers: Callable[[Rule, Rule], bool]
+) -> list[tuple[Layer, Rule]]:
+    """A question beats a grant that it ties with, so an answer saved in the local file has to replace it."""
+    saved = [rule for layer, rule in rules if layer.owner == "local" and not layer.builtin]
+    return [
+        (layer, rule)
+        for layer, rule in rules
+        if layer.owner not in ("user", "repo") or not any(answers(grant, rule) for grant in saved)
+    ]

@@ -6,7 +6,7 @@ from functools import partial
 from egress.names import is_address, normalise
 from egress.policy import Action, HostPolicy, HostRule, parse_name_pattern, parse_rule
 from pinfold.config.keys import Entry
-from pinfold.config.layers import Layer, compile_entries, setting, vetoes
+from pinfold.config.layers import Layer, compile_entries, setting, vetoes, without_answered
 from pinfold.config.settings import Taint
 
 ACTIONS: tuple[Action, ...] = ("allow", "ask", "deny")
@@ -33,12 +33,18 @@ def fixed_address(layer: Layer, entry: Entry) -> tuple[str, str]:
     return name, address
 
 
+def answers(grant: HostRule, question: HostRule) -> bool:
+    covers_ports = not grant.ports or (bool(question.ports) and set(question.ports) <= set(grant.ports))
+    return (grant.action, question.action, grant.host) == ("allow", "ask", question.host) and covers_ports
+
+
 def host_policy(layers: Sequence[Layer]) -> HostPolicy:
     rules = [
         pair
         for action in ACTIONS
         for pair in compile_entries(layers, f"network.{action}", partial(host_rule, action))
     ]
+    rules = without_answered(rules, answers)
     return HostPolicy(
         [rule for _, rule in rules],
         vetoes(rules, lambda rule: rule.action == "deny"),
