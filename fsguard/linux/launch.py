@@ -72,7 +72,7 @@ def _be_gate(
     namespaces.enter()
     os.chdir("/proc")
     near, far = channel.pair()
-    reaper = os.fork()
+    reaper = namespaces.fork_first_process()
     if reaper == 0:
         _live(far, [], lambda: _be_reaper(far, layout, features, tty))
     far.close()

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import signal
 import socket
 import struct
 
@@ -28,10 +29,10 @@ def _write(path: str, text: str) -> None:
 
 
 def enter() -> None:
-    """Only the caller's own ids are mapped. The next child is the first process of the PID namespace."""
+    """Only the caller's own ids are mapped."""
     uid, gid = os.geteuid(), os.getegid()
     try:
-        kernel.syscall("unshare", _USER | _MOUNT | _PID | _IPC | _NETWORK)
+        kernel.syscall("unshare", _USER | _MOUNT | _IPC | _NETWORK)
         _write("/proc/self/setgroups", "deny")
         _write("/proc/self/uid_map", f"{uid} {uid} 1")
         _write("/proc/self/gid_map", f"{gid} {gid} 1")
@@ -39,6 +40,11 @@ def enter() -> None:
         kernel.empty_bounding_set()
     except OSError as error:
         raise WallError(_REFUSED.format(cause=error.strerror)) from None
+
+
+def fork_first_process() -> int:
+    """As `os.fork`, into a new PID namespace. With `unshare`, the parent could start no more threads."""
+    return kernel.syscall("clone", _PID | signal.SIGCHLD, 0, 0, 0, 0)
 
 
 def _start_loopback() -> None:
