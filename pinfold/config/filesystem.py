@@ -66,13 +66,16 @@ class PathCompiler:
 
     def grant(self, layer: Layer, key: str, text: str) -> Route | None:
         route = self.route(layer, key, text, grants=True)
-        if route and self._planted_link(route):
+        if route and self._planted_link(layer, route):
             self._note_link(layer, text, route)
             return None
         return route
 
     def policy(self, environment: Mapping[str, str], sockets: Sequence[Route]) -> FilePolicy:
         rules = [(item.layer, rule) for item in self._traced for rule in self._certain_rules(item)]
+        opened = [globs.base(rule.pattern)[0] for _, rule in rules if rule.kind not in DENIALS]
+        folders = dict.fromkeys(filter(os.path.isdir, map(os.path.realpath, PRIVATE)))
+        private = [folder for folder in folders if folder not in opened]
         tentative = [(item.layer, rule) for item in self._traced for rule in self._tentative_rules(item)]
         if self._mode == "strict":
             strict = self._trace_layer(implied.strict_layer(self._site, environment))
@@ -82,11 +85,6 @@ class PathCompiler:
         code = implied.imported_code(self._site)
         self.notes += implied.code_notes(self._site, code)
         core = self._trace_layer(implied.core_layer(self._site, self._layers, code))
-        reached = [item.route for item in self._traced if item.kind not in DENIALS]
-        opened = [globs.base(rule.pattern)[0] for _, rule in rules if rule.kind not in DENIALS]
-        private = [path for path in map(os.path.realpath, PRIVATE) if os.path.isdir(path)]
-        private = [path for path in dict.fromkeys(private) if path not in opened]
-        needed = [*opened, *self._needed_paths(environment, [*reached, *sockets], sockets)]
         return FilePolicy(
             self._mode,
             os.fsencode(self._site.workspace),
@@ -96,7 +94,7 @@ class PathCompiler:
                 [rule for item in core for rule in self._spellings(item)],
             ],
             private,
-            shared_entries(private, needed),
+            shared_entries(private, [*opened, *self._needed_paths(environment, sockets)]),
             ignores_case(self._site.workspace),
         )
 
@@ -106,7 +104,7 @@ class PathCompiler:
             for entry in layer.entries(key):
                 text = entry.match
                 if not grants and floats(text):
-                    text = f"**/{text}" if not text.startswith("!") else text
+                    text = f"**/{text}"
                 if route := self.route(layer, key, text, grants):
                     yield Traced(layer, kind, entry, route)
                 # Finding every link that `**/.env` matches would take a scan. The usual one is at the top.
@@ -115,14 +113,20 @@ class PathCompiler:
                     if route and top and len(top.links) > len(route.links):
                         yield Traced(layer, kind, entry, top)
 
-    def _planted_link(self, route: Route) -> bytes | None:
+    def _planted_link(self, layer: Layer, route: Route) -> bytes | None:
         """A link on the way that an earlier run could have made, to aim the rule somewhere else."""
         for link in route.links:
+            # A preset cannot be told the real path, so listing a link's target vouches for the link.
+            if layer.builtin and self._is_listed("write", self._target_of(link)):
+                continue
             if any(globs.within(link, tree) for tree in self._writable):
                 return link
             if self._mode == "permissive" and self._user_may_replace(link):
                 return link
         return None
+
+    def _target_of(self, link: bytes) -> bytes:
+        return self._resolver.trace(globs.escape(link)).target
 
     def _user_may_replace(self, link: bytes) -> bool:
         folder = os.path.dirname(link)
@@ -130,16 +134,18 @@ class PathCompiler:
         return folder not in (b"/", b"/etc") and os.access(folder, os.W_OK)
 
     def _note_link(self, layer: Layer, text: str, route: Route) -> None:
+        link = self._planted_link(layer, route) or b"/"
+        lapse = "grants nothing where" if layer.builtin else f"`{text}` grants nothing, as"
+        meant = self._target_of(link) if layer.builtin else route.target
         self.notes.append(
-            f"{layer.source}: `{text}` grants nothing: it leads through the link "
-            f"{os.fsdecode(self._planted_link(route) or b'')}, which a sandbox can change. "
-            f"If you mean {os.fsdecode(route.target)}, list that path."
+            f"{layer.source}: {lapse} it leads through the link {os.fsdecode(link)}, which a sandbox can "
+            f"change. If you mean {os.fsdecode(meant)}, list that path."
         )
 
     def _spellings(self, item: Traced) -> Iterator[PathRule]:
-        route = item.route
-        if item.kind in GRANTS:
-            if not self._planted_link(route):
+        layer, kind, _, route = item
+        if kind in GRANTS:
+            if not self._planted_link(layer, route):
                 yield item.rule(route.target)
             return
         yield from map(item.rule, route.aliases)
@@ -150,7 +156,7 @@ class PathCompiler:
     def _may_reopen(self, item: Traced) -> bool:
         """A question or a vetted write is looser than a denial, so a planted link could aim it at one."""
         is_loose = item.kind not in GRANTS and (item.kind not in DENIALS or bool(item.entry.details))
-        return is_loose and self._planted_link(item.route) is not None
+        return is_loose and self._planted_link(item.layer, item.route) is not None
 
     def _tentative_rules(self, item: Traced) -> list[PathRule]:
         return [item.rule(item.route.target)] if self._may_reopen(item) else []
@@ -159,7 +165,7 @@ class PathCompiler:
         layer, kind, entry, route = item
         if self._may_reopen(item):
             yield from map(item.rule, route.aliases)
-        elif kind in GRANTS and self._planted_link(route):
+        elif kind in GRANTS and self._planted_link(layer, route):
             if not self._is_listed(kind, route.target):
                 self._note_link(layer, entry.match, route)
         # A mask cannot leave room for a file that is not there, so the gate would have to serve every read.
@@ -173,7 +179,8 @@ class PathCompiler:
                 yield item.rule(route.target + b"/*")
 
     def _is_listed(self, kind: Kind, target: bytes) -> bool:
-        return any(item.kind == kind and item.route == Route(target) for item in self._traced)
+        wanted = (kind, Route(target))
+        return any((item.kind, item.route) == wanted for item in self._traced if not item.layer.builtin)
 
     def _reopening_nothing(
         self, tentative: Sequence[tuple[Layer, PathRule]], rules: Sequence[PathRule]
@@ -192,16 +199,15 @@ class PathCompiler:
             )
         ]
 
-    def _needed_paths(
-        self, environment: Mapping[str, str], routes: Sequence[Route], sockets: Sequence[Route]
-    ) -> list[bytes]:
+    def _needed_paths(self, environment: Mapping[str, str], sockets: Sequence[Route]) -> list[bytes]:
         """What must stay visible if it lies in a private folder, with the links that lead there."""
-        site = self._site
-        named = [site.workspace, site.environ["HOME"], *implied.variable_paths(environment)]
-        named += filter(os.path.isdir, implied.search_path(environment))
-        traced = [self._resolver.trace(literal(path)) for path in named]
-        links = [link for route in (*routes, *traced) for link in route.links]
-        return [*links, *(globs.base(route.target)[0] for route in (*sockets, *traced))]
+        site, baseline = self._site, self._layers[0]
+        named = [*implied.variable_paths(environment), *implied.search_path(environment)]
+        routes = [self._resolver.trace(literal(path)) for path in named if os.path.exists(path)]
+        routes += [item.route for item in self._traced if item.kind not in DENIALS and item.route.links]
+        routes = [route for route in routes if not self._planted_link(baseline, route)]
+        routes += [*sockets, *(self._resolver.trace(literal(path)) for path in (site.workspace, site.home))]
+        return [path for route in routes for path in (*route.links, globs.base(route.target)[0])]
 
 
 def answers(grant: PathRule, question: PathRule) -> bool:

@@ -62,6 +62,12 @@ def decode(data: bytes, source: str) -> str:
 def parse(data: bytes, source: str) -> dict[str, Any]:
     try:
         document = tomli.loads(decode(data, source))
+    except tomli.TOMLDecodeError as error:
+        found = error.doc[error.pos : error.pos + 1]
+        # A no-break space or a curly quote, pasted from a page, looks like the right thing in an editor.
+        is_odd = not found.isascii() or not (found.isprintable() or found == "\n")
+        hint = f". The character there is {found!a}." if is_odd else ""
+        raise PinfoldError(f"{source}: not valid TOML: {error}{hint}") from None
     except (ValueError, RecursionError) as error:
         raise PinfoldError(f"{source}: not valid TOML: {error}") from None
     return validate(document, source)

@@ -31,8 +31,13 @@ class Route(NamedTuple):
     aliases: tuple[bytes, ...] = ()
 
 
+def has_special(pattern: bytes) -> bool:
+    return pattern.translate(None, b"\\*?[") != pattern
+
+
 def literal(path: str) -> bytes:
-    return globs.escape(os.fsencode(path))
+    encoded = os.fsencode(path)
+    return globs.escape(encoded) if has_special(encoded) else encoded
 
 
 def quote(path: str) -> str:
@@ -43,7 +48,7 @@ def quote(path: str) -> str:
 def floats(text: str) -> bool:
     """Whether, as in gitignore, this is a bare name that a denial or a question matches at any depth."""
     name = text.rstrip("/")
-    return "/" not in name and name not in ("", ".", "..", "~") and not name.startswith("$")
+    return "/" not in name and name not in ("", ".", "..", "~") and not name.startswith(("$", "!"))
 
 
 class Resolver:
@@ -57,13 +62,14 @@ class Resolver:
         }
         self._variables = {**site.environ, **defaults, "HOME": site.home, "PINFOLD_CACHE": site.cache}
         self._links: dict[bytes, bytes | None] = {}
+        self._plain_folders: set[bytes] = set()
 
     def expand(self, text: str, base: str) -> bytes:
         """An absolute pattern. Raises ValueError."""
         if text.startswith("!"):
             raise ValueError("there is no negation; list the exception under `read` or `write`")
         pattern = os.fsencode(self._substitute(text))
-        return pattern if pattern.startswith(b"/") else literal(base) + b"/" + pattern
+        return pattern if pattern.startswith(b"/") else literal(base) + b"/" + pattern.removeprefix(b"./")
 
     def _substitute(self, text: str) -> str:
         if text == "~" or text.startswith("~/"):
@@ -85,6 +91,16 @@ class Resolver:
 
     def trace(self, pattern: bytes) -> Route:
         """Follow the links in the part before the first wildcard. Raises ValueError for a bad pattern."""
+        folder, _, name = pattern.rpartition(b"/")
+        is_plain = name not in (b"", b".", b"..") and not has_special(name)
+        if is_plain and folder in self._plain_folders and self._read_link(pattern) is None:
+            return Route(pattern)  # Most of the baseline lies in a few folders.
+        route = self._walk(pattern)
+        if route == Route(pattern) and not has_special(folder):
+            self._plain_folders.add(folder)
+        return route
+
+    def _walk(self, pattern: bytes) -> Route:
         pending, tail = split_literal(pattern)
         pending.reverse()
         real, aliases = b"", []
@@ -125,7 +141,7 @@ def split_literal(pattern: bytes) -> tuple[list[bytes], bytes]:
     """The names before the first wildcard, `..` among them, and the rest of the pattern."""
     names = names_in(pattern)
     for index, name in enumerate(names):
-        if name.translate(None, b"\\*?[") != name:
+        if has_special(name):
             if (plain := globs.parse(b"/" + name)[0].literal) is None:
                 tail = b"/" + b"/".join(names[index:])
                 globs.parse(tail)

@@ -102,6 +102,17 @@ def test_a_planted_link_aims_neither_a_socket_nor_a_vetted_file(project):
     assert project.action(loaded, "write", ".mcp.json") == "deny"
 
 
+def test_a_presets_folder_may_be_a_link_once_its_target_is_listed(project):
+    text = 'filesystem = { write = ["~/.tool", "~/.tool/state"], deny_write = ["~/.tool/*"] }'
+    project.write("~/.config/pinfold/presets/tool.toml", text)
+    project.link("~/.tool", "~/dotfiles/tool")
+    unlisted = project.load(presets=("tool",))
+    assert project.action(unlisted, "write", "~/dotfiles/tool/state") == "deny" and len(unlisted.notes) == 1
+    listed = project.load(presets=("tool",), allow_writes=("~/dotfiles/tool",))
+    assert project.action(listed, "write", "~/dotfiles/tool/state") == "allow" and listed.notes == ()
+    assert project.action(listed, "write", "~/dotfiles/tool/settings") == "deny"
+
+
 def test_a_link_out_of_the_sandboxs_reach_is_followed(project):
     project.link("~/shared", "~/disk")
     project.link("key", "~/secret")
@@ -198,6 +209,16 @@ def test_what_a_run_needs_in_a_private_folder_stays_the_hosts(project):
     assert b"/tmp" in files.private
     assert files.decide("write", b"/tmp/out/other").action == "deny"
     assert b"/tmp" not in project.load(allow_writes=("/tmp",)).guard.files.private
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has private folders")
+def test_a_planted_link_brings_no_temporary_file_into_view(project):
+    project.trust('filesystem = { ask_read = ["./key"], read = ["docs"] }')
+    before = project.load().guard.files
+    project.link("key", "/tmp/of-the-host/key")
+    project.link("docs", "/tmp")
+    after = project.load().guard.files
+    assert (after.private, after.shared) == (before.private, before.shared)
 
 
 def test_names_in_two_cases_are_not_taken_for_one(project):

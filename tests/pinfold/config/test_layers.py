@@ -13,6 +13,7 @@ POLICY = '# Café\n[network]\nallow = ["Bücher.TEST"]\n\n[filesystem]\ndeny_wri
     "text, words",
     [
         ("[network\n", ["line 1"]),
+        ("version =\xa01", ["line 1", "\\xa0"]),
         ("[network]\nalow = []", ["`network.alow`", "`network.allow`"]),
         ("[netwrok]", ["`netwrok`", "`network`"]),
         ("[NETWORK]", ["`network`"]),
