@@ -63,6 +63,7 @@ def isolate(config):
 def pytest_configure(config):
     config.addinivalue_line("markers", "promise(number): shows that promise of the security model")
     config.addinivalue_line("markers", "linux: is about the Linux kernel, and skips elsewhere")
+    config.addinivalue_line("markers", "once: is slow, or the same on every wall, and is not repeated on each")
     try:
         isolate(config)
     except OSError as error:

@@ -191,8 +191,9 @@ def test_two_runs_at_once_have_temp_folders_of_their_own(box, folder):
 def test_a_workspace_under_tmp(make_box, as_root):
     box = make_box(as_root, parent="/tmp")
     box.write("given", "in\n")
-    neighbour = box.write(box.outside / "neighbour", "theirs\n")
-    script = 'cat given >made && mktemp >/dev/null && ! cat "$1" && ! echo >sandbox.toml'
+    neighbour = make_box(as_root, parent="/tmp").write("neighbour", "theirs\n")
+    script = 'cat given >made && mktemp >/dev/null && ! cat "$1" && ! touch sandbox.toml'
+    script += " && ! touch ../outside/new"
     assert box.shell(script, neighbour).ok() == ""
     assert box.read("made") == "in\n"
     assert sorted(os.listdir(box.workspace)) == ["given", "made"]

@@ -125,7 +125,7 @@ def test_a_name_that_resolves_to_loopback_and_a_resolver_error_have_their_own_re
     rebound, broken = box.reach(("http", name, server.port) for name in names)
     assert "loopback" in rebound and "loopback" not in broken
     assert "resol" in broken
-    assert all("loopback" in each["reason"] for each in box.denials(target="rebound.test"))
+    assert all("loopback" in each["rule"] + each["reason"] for each in box.denials(target="rebound.test"))
     assert {each["route"] for each in box.denials(target="rebound.test")} == set(ROUTES)
 
 

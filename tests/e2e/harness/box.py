@@ -30,7 +30,7 @@ class User(NamedTuple):
 class Result(subprocess.CompletedProcess):
     def ok(self):
         """The output of a command that must have succeeded."""
-        assert self.returncode == 0, f"{self.args} exited {self.returncode}:\n{self.stdout}\n{self.stderr}"
+        assert self.returncode == 0, f"exit status {self.returncode}:\n{self.stdout}\n{self.stderr}"
         return self.stdout
 
     def json(self):

@@ -1,0 +1,100 @@
+"""When a part of pinfold dies, stalls or cannot log, the tree gains nothing and the user is told."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.e2e.harness import namespaces
+from tests.e2e.harness.box import wait_for
+from tests.e2e.harness.conversation import Conversation
+
+pytestmark = [pytest.mark.promise(5), pytest.mark.linux]
+
+KEEP_TRYING = "echo ready; while :; do echo x >.mcp.json; echo x >../outside/no; done 2>/dev/null"
+
+
+def line_of_descent(pid):
+    """The supervisor, the gate, the reaper and the command."""
+    pids = [pid]
+    while len(pids) < 4:
+        pids.append(int(Path(f"/proc/{pids[-1]}/task/{pids[-1]}/children").read_text().split()[0]))
+    return pids
+
+
+def state(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+    except (FileNotFoundError, ProcessLookupError):
+        return "Z"
+
+
+@pytest.mark.promise(6)
+@pytest.mark.parametrize("victim", [0, 1, 2], ids=["supervisor", "gate", "reaper"])
+def test_killing_a_part_ends_the_tree(box, victim):
+    process = box.start("sh", "-c", KEEP_TRYING)
+    assert process.stdout.readline() == "ready\n"
+    pids = line_of_descent(process.pid)
+    os.kill(pids[victim], signal.SIGKILL)
+    _, told = process.communicate(timeout=60)
+    wait_for(lambda: all(state(pid) == "Z" for pid in pids))
+    assert os.listdir(box.workspace) == os.listdir(box.outside) == []
+    if victim:
+        assert process.returncode == 125
+        assert "so the command was ended" in told
+
+
+@pytest.mark.parametrize("victim", [0, 1], ids=["supervisor", "gate"])
+def test_a_stalled_part_lets_nothing_through(box, sites, victim, need):
+    shell = Conversation(box)
+    stalled = line_of_descent(shell.process.pid)[victim]
+    os.kill(stalled, signal.SIGSTOP)
+    wait_for(lambda: state(stalled) == "T")
+    shell.send(f"echo x >.mcp.json; {need('curl')} -fs {sites.no.url} {sites.ok.url} -w '\\n'")
+    with pytest.raises(AssertionError):
+        wait_for(lambda: sites.ok.arrivals or sites.no.arrivals or os.listdir(box.workspace), seconds=1)
+    os.kill(stalled, signal.SIGCONT)
+    assert sites.ok.greeting in shell.result()[1]
+    assert (os.listdir(box.workspace), sites.no.arrivals) == ([], [])
+    assert "blocked 2 attempts" in shell.end()
+
+
+FILL_THE_STATE_DISK = """
+import namespaces, os, sys
+from pathlib import Path
+state = Path(sys.argv[1])
+namespaces.gain_capabilities()
+namespaces.make_mounts_private()
+namespaces.mount_tmpfs(state, "size=16k")
+namespaces.set_capabilities([])
+try:
+    (state / "filler").write_bytes(bytes(1 << 20))
+except OSError:
+    os.execv(sys.argv[2], sys.argv[2:])
+"""
+
+
+def test_with_the_logs_disk_full_blocks_hold_and_the_user_is_told(box):
+    box.provide(namespaces)
+    state = box.mkdir(box.root / "state")
+    command = box.command("sh", "-c", "echo x >.mcp.json; echo x >fine", options=["-q"])
+    result = box.native(sys.executable, "-c", FILL_THE_STATE_DISK, state, *command, env={"XDG_STATE_HOME": state})
+    assert result.returncode == 0 and "No space left" in result.stderr
+    assert (box.path("fine").exists(), box.path(".mcp.json").exists()) == (True, False)
+
+
+def test_pinfold_inside_pinfold_stops_with_the_cause(box):
+    inner = box.command("touch", "ran")
+    result = box.run("env", "XDG_STATE_HOME=/tmp/state", *inner)
+    assert (result.returncode, os.listdir(box.workspace)) == (125, [])
+    assert "Inside another sandbox" in result.stderr
+
+
+def test_a_folder_as_a_stream_is_refused(box):
+    folder = os.open(box.home, os.O_RDONLY)
+    result = box.run("touch", "ran", stdin=folder)
+    os.close(folder)
+    assert (result.returncode, os.listdir(box.workspace)) == (125, [])
+    assert "a standard stream is a folder" in result.stderr

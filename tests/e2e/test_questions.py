@@ -1,0 +1,200 @@
+"""An `ask` rule holds a call until a person answers, and `allow` reaches a run under way."""
+
+import re
+import signal
+
+import pytest
+
+from tests.e2e.harness.box import wait_for
+from tests.e2e.harness.conversation import Conversation
+from tests.e2e.harness.servers import HttpServer, TcpServer, network
+
+KEY = "~/.ssh/id_ed25519"
+
+
+def fetch(server, flags=""):
+    return f"curl -fsS {flags} {server.url} -w '\\n'"
+
+
+@pytest.fixture(params=["host", "direct host", "read", "write", "exec"])
+def asked(request, box, serve, need):
+    """A policy with one `ask` rule, and a command that runs into it and then prints something."""
+    need("curl")
+    server = serve(HttpServer())
+    box.write(KEY, "dummy key\n")
+    box.mkdir("migrations")
+    tables, command = {
+        "host": ({"network": network(ask=[server.endpoint])}, fetch(server)),
+        "direct host": ({"network": network(ask=[server.endpoint])}, fetch(server, "--noproxy '*'")),
+        "read": ({"filesystem": {"ask_read": ["~/.ssh"]}}, f"cat {KEY}"),
+        "write": ({"filesystem": {"ask_write": ["migrations"]}}, "echo up >migrations/1 && cat migrations/1"),
+        "exec": ({"commands": {"ask": ["uname -s"]}}, "uname -s"),
+    }[request.param]
+    box.policy(**tables)
+    return command
+
+
+def refused(result):
+    return result[0] != 0 and not result[1].strip()
+
+
+def worked(result):
+    return result[0] == 0 and bool(result[1].strip())
+
+
+def test_no_then_once_then_this_run(box, asked):
+    shell = Conversation(box)
+    for choice, expected in (("deny", refused), ("once", worked), ("session", worked)):
+        shell.send(asked)
+        question = shell.answer(choice)
+        assert expected(shell.result())
+        assert "wants to" in question["text"] and question["process"]
+    assert worked(shell.run(asked))
+    shell.end()
+    answers = [(each["answer"]["choice"], each["decision"]) for each in box.records() if each["answer"]]
+    assert answers[:3] == [("deny", "deny"), ("once", "allow"), ("session", "allow")]
+
+
+@pytest.mark.parametrize(("choice", "expected"), [("project", worked), ("never", refused)])
+def test_a_lasting_answer_holds_in_the_next_run(box, asked, choice, expected):
+    shell = Conversation(box)
+    shell.send(asked)
+    shell.answer(choice)
+    assert expected(shell.result())
+    shell.end()
+    assert box.path("sandbox.local.toml").exists()
+    assert expected(Conversation(box).run(asked))
+
+
+@pytest.mark.promise(5)
+@pytest.mark.parametrize(("approval", "cause"), [('timeout = "1s"', "timeout"), ('policy = "never"', "policy")])
+def test_without_an_answer_a_question_is_a_denial(box, asked, approval, cause):
+    box.policy(f"{box.read('sandbox.toml')}\n[approval]\n{approval}\n")
+    result = box.shell(f"echo began; {asked}")
+    assert (result.returncode != 0, result.stdout.strip()) == (True, "began")
+    assert {each["answer"]["choice"] for each in box.denials()} == {cause}
+
+
+@pytest.mark.parametrize("mode", ["strict", "compat", "permissive"])
+def test_twenty_requests_are_one_question_and_without_an_answer_none_arrives(box, serve, need, mode):
+    server = serve(HttpServer())
+    box.configure(mode=mode, network=network(ask=[server.endpoint]), approval={"timeout": "4s"})
+    shell = Conversation(box)
+    shell.send(f"{need('curl')} -fs --parallel --parallel-immediate '{server.url}/[1-20]'")
+    (question,) = wait_for(shell.questions)
+    assert (question["target"], question["port"]) == ("ok.test", server.port)
+    assert question["process"][0]["program"].endswith("curl")
+    assert refused(shell.result())
+    shell.end()
+    assert sum(each["count"] for each in box.denials(kind="net")) == 20
+    assert server.arrivals == []
+
+
+def test_a_waiting_call_stalls_no_other_and_yields_to_a_signal(box):
+    box.write(KEY, "dummy key\n")
+    box.configure(filesystem={"ask_read": ["~/.ssh"]})
+    script = """
+        import os, signal, threading
+        def interrupt(*_): raise TimeoutError
+        signal.signal(signal.SIGALRM, interrupt)
+        def meanwhile():
+            open("made", "w").close()
+            signal.alarm(1)
+        threading.Timer(0.2, meanwhile).start()
+        try: open(os.path.expanduser("~/.ssh/id_ed25519"))
+        except TimeoutError: print("interrupted", os.listdir())
+    """
+    assert box.python(script).ok() == "interrupted ['made']\n"
+
+
+@pytest.mark.promise(4)
+def test_the_sandbox_cannot_answer_its_own_question(box):
+    box.write(KEY, "dummy key\n")
+    box.configure(mode="permissive", filesystem={"ask_read": ["~/.ssh"]})
+    shell = Conversation(box)
+    shell.run(f"cat {KEY} >stolen 2>&1 &")
+    (question,) = wait_for(shell.questions)
+    assert shell.run(f"{box.program} approve {question['id']} --once")[0] != 0
+    assert box.read("stolen") == ""
+    shell.answer("once")
+    wait_for(lambda: box.read("stolen") == "dummy key\n")
+
+
+@pytest.mark.promise(4)
+def test_on_the_runs_own_terminal_only_the_code_is_a_yes_and_the_child_sees_none_of_it(box, terminal):
+    box.write(KEY, "dummy key\n")
+    box.configure(filesystem={"ask_read": ["~/.ssh"]})
+    script = f"read go; cat /dev/tty >heard & cat {KEY}; kill $!"
+    process = box.start("sh", "-c", script, **terminal.attached)
+    terminal.type("go\ny\no\n")
+    terminal.expect("allow once")
+    assert "dummy key" not in terminal.screen()
+    code = re.search(r"o\d{4}", terminal.screen())[0]
+    terminal.type(code + "\r")
+    terminal.expect("dummy key")
+    assert process.wait(60) == 0
+    assert code not in box.read("heard")
+
+
+@pytest.mark.promise(1)
+@pytest.mark.parametrize("setting", ["deny", "ask"])
+def test_reading_a_secret_narrows_the_network(box, serve, setting):
+    usual, exempt = serve(HttpServer("no.test")), serve(HttpServer("ok.test"))
+    box.write(KEY, "dummy key\n")
+    taint = {"after_secret_read": setting, "after_secret_read_allow": [exempt.endpoint]}
+    box.configure(network=network(usual.endpoint, exempt.endpoint, **taint), filesystem={"ask_read": ["~/.ssh"]})
+    shell = Conversation(box)
+    assert worked(shell.run(fetch(usual)))
+    shell.send(f"cat {KEY}")
+    shell.answer("once")
+    assert worked(shell.result())
+    shell.send(fetch(usual))
+    if setting == "ask":
+        shell.answer("deny")
+    assert refused(shell.result())
+    assert worked(shell.run(fetch(exempt)))
+    assert "id_ed25519" in shell.end()
+    assert len(usual.requests) == 1
+
+
+def test_allow_takes_effect_in_a_run_under_way_or_says_that_it_cannot(box, serve):
+    server = serve(HttpServer())
+    box.policy(network=network(), filesystem={"deny_write": ["docs"]}, commands={"deny": ["uname"]})
+    box.mkdir("docs")
+    shell = Conversation(box)
+    for command, words in (
+        (fetch(server), [server.endpoint]),
+        ("echo x >docs/a && cat docs/a", ["--write", "docs/a"]),
+        ("uname -s", ["--exec", "uname -s"]),
+    ):
+        assert refused(shell.run(command))
+        told = box.pinfold("allow", *words)
+        assert told.returncode == 0 and "restart" not in told.stdout + told.stderr
+        assert worked(shell.run(command))
+    told = box.pinfold("allow", "--write", box.outside)
+    assert "restart" in told.stdout + told.stderr
+    assert shell.run("touch ../outside/late")[0] != 0
+    box.run("touch", "../outside/late").ok()
+
+
+@pytest.mark.promise(7)
+def test_an_unlisted_port_of_the_hosts_is_logged_with_the_line_that_allows_it(box, serve):
+    server = serve(TcpServer())
+    box.policy()
+    tries = {"host": f"socket.create_connection(('127.0.0.1', {server.port})).recv(1)"}
+    closed = {"closed": "socket.create_connection(('127.0.0.1', 9))"}
+    assert box.attempt(tries | closed) == {"host": "ECONNREFUSED", "closed": "ECONNREFUSED"}
+    assert [(each["target"], each["port"]) for each in box.denials()] == [("localhost", server.port)]
+    box.pinfold(*re.search(r"pinfold (allow \S+)", box.pinfold("log").ok())[1].split()).ok()
+    assert box.attempt(tries) == {"host": "ok"}
+
+
+def test_ending_a_run_withdraws_its_questions(box):
+    box.configure(commands={"ask": ["uname"]})
+    shell = Conversation(box)
+    shell.send("uname")
+    wait_for(shell.questions)
+    shell.process.send_signal(signal.SIGTERM)
+    assert shell.process.wait(60) == 128 + signal.SIGTERM
+    assert shell.questions() == []
+    assert [each["answer"]["choice"] for each in box.denials()] == ["closed"]
