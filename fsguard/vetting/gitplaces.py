@@ -67,3 +67,12 @@ def may_be_worktree(config: bytes, value: bytes, files: FilePolicy, resolve: Res
         and files.decide("write", target).action == "allow"
         and not files.refusal_beneath(target)
     )
+
+
+def is_nested(path: bytes, workspace: bytes) -> bool:
+    """Whether this file of git's belongs to a clone, worktree or submodule that lies in the workspace.
+
+    Such a one may be removed where its content allows. The workspace's own repository may not.
+    """
+    own = (workspace + b"/.git" + name for name in (b"", b"/config", b"/config.worktree", b"/commondir"))
+    return globs.within(path, workspace) and path not in own

@@ -18,6 +18,8 @@ SHARED_BY_WORKTREES = (
     *("objects", "refs", "reftable", "logs", "lfs", "rr-cache", "config", "config.lock"),
     *("packed-refs", "packed-refs.lock", "packed-refs.new", "shallow", "shallow.lock"),
     *("gc.pid", "gc.pid.lock", "gc.log", "gc.log.lock", "info/refs", "info/refs_*"),
+    # To trim a checkout's reflog, `git gc` locks its HEAD, which it does not change.
+    *("HEAD.lock", "worktrees/*/HEAD.lock", "worktrees/*/logs"),
 )
 
 
