@@ -7,14 +7,14 @@ from fsguard import globs
 from fsguard.commands import CommandPolicy, CommandRule, parse_command_rule
 from fsguard.policy import Policy, SocketRule
 from fsguard.verdict import Action
-from pinfold.config import implied, network
+from pinfold.config import implied, managed, network
 from pinfold.config.discovery import Site
 from pinfold.config.environment import child_environment
 from pinfold.config.filesystem import PathCompiler
 from pinfold.config.keys import Entry
 from pinfold.config.layers import Layer, compile_entries, setting, vetoes, without_answered
 from pinfold.config.patterns import Route
-from pinfold.config.settings import Approval, Settings
+from pinfold.config.settings import Settings
 
 
 def command_rule(paths: PathCompiler, action: Action, layer: Layer, entry: Entry) -> CommandRule | None:
@@ -62,6 +62,7 @@ def socket_routes(layers: Sequence[Layer], paths: PathCompiler) -> Iterator[tupl
 
 
 def build_settings(site: Site, layers: Sequence[Layer]) -> Settings:
+    managed.refuse_misplaced_keys(site, layers)
     environment = child_environment(layers, site)
     paths = PathCompiler(site, layers)
     sockets = dict(socket_routes(layers, paths))
@@ -77,9 +78,11 @@ def build_settings(site: Site, layers: Sequence[Layer]) -> Settings:
         guard=guard,
         environment=environment,
         expose=network.exposed_ports(layers),
-        approval=Approval(setting(layers, "approval.policy")[0], setting(layers, "approval.timeout")[0]),
+        approval=managed.approval(layers),
         taint=network.taint(layers),
         notes=tuple(dict.fromkeys(paths.notes)),
         cache=site.cache,
         presets=implied.preset_names(layers),
+        accepted_losses=managed.accepted_losses(layers),
+        forbidden=managed.forbidden(layers),
     )

@@ -85,6 +85,7 @@ def flags_layer(options: Options, cwd: str) -> Layer:
             "pass": [item for item in options.env if "=" not in item],
             "set": dict(item.split("=", 1) for item in options.env if "=" in item),
         },
+        "wall": {"accept": list(options.accept_losses)},
         **({"mode": options.mode} if options.mode else {}),
     }
     return Layer("command line", "flags", cwd, validate(document, "command line"))

@@ -11,7 +11,10 @@ from fsguard.vetting.check import FORMATS, KEYED_FORMATS
 from pinfold.config.options import MODES
 
 VERSION = 1
-UNSUPPORTED = ("network.upstream", "http", "secrets", "limits", "expect")
+UNSUPPORTED = ("network.upstream", "http", "secrets", "limits")
+ACTIONS = ("allow", "ask", "deny")
+TARGET_KINDS = ("host", "read", "write", "exec")
+FORBIDDABLE = ("accept-loss", "learn", "questions")
 
 Reader = Callable[[object], Any]
 
@@ -31,12 +34,13 @@ class Key(NamedTuple):
     """Entries of all layers add up. Of a "setting", the last layer's value holds.
 
     A "question" can stand in for a grant or a denial, so both adding and dropping one can widen.
-    `order` lists a setting's values from narrow to wide.
+    `order` lists a setting's values from narrow to wide. `only` names the one file that may hold the key.
     """
 
     read: Reader
     effect: Literal["grant", "question", "denial", "setting"]
     order: tuple[object, ...] = ()
+    only: Literal["user", "managed"] | None = None
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -161,6 +165,33 @@ def pairs(read_name: Reader) -> Reader:
     return read
 
 
+def expectation(table: object) -> tuple[Entry, ...]:
+    """One entry for each target of an [[expect]] table."""
+
+    def targets(value: object) -> tuple[str, ...]:
+        return tuple(map(word, value)) if isinstance(value, list) else (word(value),)
+
+    if not isinstance(table, dict):
+        raise mismatch("a table, written [[expect]]", table)
+    readers = {**dict.fromkeys(TARGET_KINDS, targets), "verdict": one_of(*ACTIONS), "reason": string}
+    fields = read_fields(table, readers)
+    if "verdict" not in fields:
+        raise ValueError('an entry needs a `verdict`: "allow", "ask" or "deny"')
+    if fields.keys().isdisjoint(TARGET_KINDS):
+        raise ValueError('an entry needs a `host`, `read`, `write` or `exec`, as in read = "~/.aws"')
+    return tuple(
+        Entry(target, fields.get("reason", ""), (("kind", kind), ("verdict", fields["verdict"])))
+        for kind in TARGET_KINDS
+        for target in fields.get(kind, ())
+    )
+
+
+def expectations(tables: object) -> tuple[Entry, ...]:
+    if not isinstance(tables, list):
+        raise mismatch("a list of tables, each written [[expect]]", tables)
+    return tuple(entry for table in tables for entry in expectation(table))
+
+
 def choice(*narrow_to_wide: str) -> Key:
     return Key(one_of(*narrow_to_wide), "setting", narrow_to_wide)
 
@@ -195,6 +226,10 @@ KEYS: dict[str, Key] = {
     "approval.policy": choice("never", "ask"),
     "approval.timeout": Key(duration, "setting"),
     "audit.reads": Key(boolean, "setting", (True, False)),
+    "wall.accept": Key(PLAIN, "grant", only="user"),
+    "managed.hosts": Key(PLAIN, "grant", only="managed"),
+    "managed.forbid": Key(entries(one_of(*FORBIDDABLE)), "denial", only="managed"),
+    "expect": Key(expectations, "setting"),
 }
 
 SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}

@@ -16,6 +16,7 @@ class Options(NamedTuple):
     allow_reads: tuple[str, ...] = ()
     allow_writes: tuple[str, ...] = ()
     env: tuple[str, ...] = ()
+    accept_losses: tuple[str, ...] = ()
 
 
 def add_policy_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +29,7 @@ def add_policy_arguments(parser: argparse.ArgumentParser) -> None:
         ("--allow-read", "PATH", "allow reading a path"),
         ("--allow-write", "PATH", "allow writing a path"),
         ("--env", "NAME[=VALUE]", "pass or set a variable"),
+        ("--accept-loss", "NAME", "run although this machine cannot keep the named promise"),
     ):
         group.add_argument(flag, metavar=placeholder, action="append", default=[], help=summary)
 
@@ -41,4 +43,5 @@ def from_arguments(arguments: argparse.Namespace) -> Options:
         allow_reads=tuple(arguments.allow_read),
         allow_writes=tuple(arguments.allow_write),
         env=tuple(arguments.env),
+        accept_losses=tuple(arguments.accept_loss),
     )

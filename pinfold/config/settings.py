@@ -1,5 +1,7 @@
 """All that a run needs to know of its policy, as one value."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Literal, NamedTuple
 
 from egress.policy import HostPolicy
@@ -28,7 +30,7 @@ class Taint(NamedTuple):
 class Settings(NamedTuple):
     """`environment` is the child's. `cache` is the workspace's package cache, which a run must create.
 
-    `notes` are shown at launch.
+    `notes` are shown at launch. `forbidden` maps what the managed policy forbids to the words of the refusal.
     """
 
     workspace: str
@@ -41,3 +43,5 @@ class Settings(NamedTuple):
     notes: tuple[str, ...]
     cache: str
     presets: tuple[str, ...]
+    accepted_losses: frozenset[str] = frozenset()
+    forbidden: Mapping[str, str] = MappingProxyType({})

@@ -69,8 +69,8 @@ def widenings(sources: Sources, old: Sequence[Layer], new: Sequence[Layer]) -> I
         is_dropped = layer.builtin and layer.source not in kept
         if is_dropped and any(statement.effect != "grant" for statement in statements([layer])):
             yield f"drops {layer.source}, and with it what that denies"
-    for key, (_, _, order) in KEYS.items():
-        earlier, later = setting(before, key)[0], setting(after, key)[0]
+    for key in KEYS:
+        earlier, later, order = setting(before, key)[0], setting(after, key)[0], KEYS[key].order
         if order and order.index(later) > order.index(earlier):
             yield f"changes {key} from {show(earlier)} to {show(later)}"
 

@@ -35,6 +35,7 @@ SCALARS = [
     "never",
     "deny",
     "strict",
+    "learn",
 ]
 DETAILS = [{}, {"reason": "x"}, {"reason": 1}, {"other": 1}, {"path": "x"}, {"written": True}, {"written": 1}]
 DETAILS += [{"vet": vet, **more} for vet in (*keys.FORMATS, "x") for more in ({}, {"keys": ["a"]})]
@@ -43,6 +44,8 @@ VALUES = [
     *([scalar] for scalar in SCALARS),
     *([{"match": match, **details}] for match in ("x", 80) for details in DETAILS),
     *([], [{}], [[]], [{"match": "x", "keys": []}], {}, {"A": "1"}, {"A": 1}, {"A=": "1"}, {"": "1"}),
+    *([{"read": target, "verdict": verdict}] for target in ("x", ["x"], [1], "") for verdict in ("ask", "x")),
+    *([{"read": "x"}], [{"verdict": "deny"}], [{"host": "x", "exec": "x", "verdict": "deny", "reason": ""}]),
 ]
 
 
@@ -75,7 +78,11 @@ def test_the_schema_accepts_the_shapes_that_the_loader_does(key):
 @pytest.mark.parametrize("path", sorted(CONFIGS.rglob("*.toml")), ids=lambda path: path.name)
 def test_each_shipped_file_is_valid(project, path):
     VALIDATOR.validate(tomli.loads(path.read_text()))
-    assert project.load(config=str(path)).notes == ()
+    if path.name == "managed.toml":
+        project.managed = path
+        assert project.load().notes == ()
+    else:
+        assert project.load(config=str(path)).notes == ()
 
 
 def test_the_manual_has_every_key_and_its_examples_load(project):
