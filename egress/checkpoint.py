@@ -1,5 +1,6 @@
 """The one path out: decide, ask, resolve once, check each address, record, and dial what was checked."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from egress import hello
@@ -43,9 +44,10 @@ class Checkpoint:
         resolver: Resolver,
         limits: Limits,
         upstream: Upstream | None,
+        inspected: Callable[[str, int], bool],
     ) -> None:
         self.policy, self.observer, self.resolver = policy, observer, resolver
-        self.limits, self.upstream = limits, upstream
+        self.limits, self.upstream, self.inspected = limits, upstream, inspected
 
     def refuse(self, attempt: Attempt, answer: Any = None, status: int = 403) -> Refusal:
         """Record a denial, and give the exception that reports it."""
@@ -154,10 +156,10 @@ class Checkpoint:
         raise self.refuse(target.attempt(verdict))
 
     def may_name(self, target: Target, name: str) -> bool:
-        """A server reached by address has a name that no rule foretells. Only a denied one is refused."""
+        """A server reached by address may have any name, save one that is denied or must be inspected."""
         if name == target.host:
             return True
-        if target.host != "localhost" and not is_address(target.host):
+        if (target.host != "localhost" and not is_address(target.host)) or self.inspected(name, target.port):
             return False
         verdict = self.decide(target._replace(host=name)).verdict
         return verdict.action != "deny" or verdict == UNLISTED

@@ -18,12 +18,11 @@ from egress.messages import (
     parse_request,
     parse_response,
     split_request_line,
-    values,
     write_head,
 )
-from egress.names import join_host_port, split_authority, split_host_port
+from egress.names import join_host_port, split_authority
 from egress.outbound import proxy_headers, proxy_refused, reach, reach_proxy, unreachable
-from egress.refusals import Failure, built_in
+from egress.refusals import Failure
 from egress.relay import Relay
 from egress.upstream import Proxy
 from egress.wire import TooLong, Wire, after, reset_on_close
@@ -51,21 +50,6 @@ async def read_request(checkpoint: Checkpoint, client: Wire, origin: Target, sec
         route: RouteName = "connect" if line.method == b"CONNECT" else "http"
         named = origin if origin.host else Target(split_authority(line.authority)[0], 0, route, origin.client)
         raise checkpoint.refuse_text(named, "malformed request", str(error)) from None
-
-
-def check_host(checkpoint: Checkpoint, request: Request, target: Target) -> None:
-    """A server picks its site by the Host header, so that must name the host that was judged."""
-    named = [value.decode(errors="backslashreplace") for value in values(request.headers, b"host")]
-    if len(named) < 2:
-        with contextlib.suppress(ValueError):
-            if all(
-                split_host_port(text, target.port) == (target.host, target.port)
-                for text in (*named, request.line.authority)
-                if text
-            ):
-                return
-    shown = ", ".join(filter(None, named or [request.line.authority]))[:300]
-    raise checkpoint.refuse(target.attempt(built_in("Host mismatch", f"the request is for {shown}")))
 
 
 def proxy_to_ask(clearance: Clearance) -> Proxy | None:

@@ -4,13 +4,15 @@ import binascii
 import contextlib
 import functools
 import hmac
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from egress import socks
 from egress.checkpoint import Checkpoint, Clearance, Target
 from egress.events import RouteName
-from egress.forward import Forwarder, check_host, proxy_to_ask, read_request
-from egress.messages import Request, values
+from egress.forward import Forwarder, proxy_to_ask, read_request
+from egress.hello import is_tls
+from egress.judging import check_host, judge
+from egress.messages import Request, tokens, values
 from egress.names import join_host_port, split_authority, split_host_port
 from egress.outbound import reach
 from egress.policy import WEB_PORTS
@@ -18,6 +20,9 @@ from egress.refusals import Failure, Refusal, http_response
 from egress.relay import Relay
 from egress.standins import StandIns
 from egress.wire import Wire, after, reset_on_close
+
+if TYPE_CHECKING:
+    from egress.inspector import Inspector
 
 ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
 TLS_ACCESS_DENIED = b"\x15\x03\x03\x00\x02\x02\x31"
@@ -33,9 +38,16 @@ def has_token(request: Request, token: bytes) -> bool:
 
 
 class Routes:
-    def __init__(self, checkpoint: Checkpoint, relay: Relay, stand_ins: StandIns, token: str | None) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        relay: Relay,
+        stand_ins: StandIns,
+        token: str | None,
+        inspector: "Inspector | None",
+    ) -> None:
         self.checkpoint, self.relay, self.stand_ins = checkpoint, relay, stand_ins
-        self.limits = checkpoint.limits
+        self.limits, self.inspector = checkpoint.limits, inspector
         self.token = None if token is None else token.encode()
 
     def target(self, authority: str, default_port: int | None, route: RouteName, client: Any) -> Target:
@@ -113,13 +125,28 @@ class Routes:
     async def forward(
         self, forwarder: Forwarder, request: Request, target: Target, tunnel: Clearance | None
     ) -> bool:
-        check_host(self.checkpoint, request, target)
-        return await forwarder.forward(request, tunnel or await self.checkpoint.admit(target))
+        line = request.line
+        check_host(self.checkpoint, target, line.authority, request.headers)
+        clearance = tunnel or await self.checkpoint.admit(target)
+        if self.inspector and self.checkpoint.inspected(target.host, target.port):
+            method, path = line.method.decode(), line.path.decode(errors="surrogateescape")
+            await judge(
+                self.checkpoint, self.inspector.inspection.requests, target, method, path, request.headers
+            )
+            if tokens(request.headers, b"upgrade") != [b"websocket"]:
+                request = request._replace(
+                    upgrade=False
+                )  # After a switch to HTTP/2, requests would go unseen.
+        return await forwarder.forward(request, clearance)
 
     async def tunnel(self, wire: Wire, target: Target, established: bytes) -> None:
         """Raises Failure only before it has sent `established`."""
         wire.deadline = None
         clearance = await self.checkpoint.admit(target)
+        if self.inspector and self.checkpoint.inspected(target.host, target.port):
+            await wire.send(established)
+            await self.inspect(wire, clearance, self.inspector)
+            return
         if target.port == 80 and proxy_to_ask(clearance):
             await wire.send(established)
             await self.serve_http(wire, target.client, clearance)
@@ -133,3 +160,23 @@ class Routes:
             except Refusal:
                 server.socket.close()
                 await wire.send_last(TLS_ACCESS_DENIED)
+
+    async def inspect(self, wire: Wire, clearance: Clearance, inspector: "Inspector") -> None:
+        """TLS goes to mitmproxy. All else must be plain HTTP, which is judged here and gets no secret."""
+        target = clearance.target
+        wire.deadline = after(self.limits.handshake)
+        try:
+            if not wire.buffer:
+                await wire.fill()
+            while not self.checkpoint.screen_hello(target, bytes(wire.buffer)):
+                await wire.fill()
+        except TimeoutError:
+            self.checkpoint.refuse_text(target, "not inspectable", "the program sent neither TLS nor HTTP")
+        except Refusal:
+            await wire.send_last(TLS_ACCESS_DENIED)
+        else:
+            await (
+                inspector.serve(wire, clearance)
+                if is_tls(wire.buffer)
+                else self.serve_http(wire, target.client, clearance)
+            )

@@ -23,6 +23,8 @@ from egress.wire import Wire, after, reset_on_close
 
 if TYPE_CHECKING:
     from egress.dns import Responder
+    from egress.inspection import Inspection
+    from egress.inspector import Inspector
 
 Service = Literal["proxy", "direct", "dns_tcp", "dns_udp"]
 
@@ -33,6 +35,12 @@ NOTE_SECONDS = 120
 MOST_DATAGRAM_BYTES = 4096
 # Connecting to the unspecified address reaches loopback.
 THIS_HOST = (*LOCALHOST, "0.0.0.0", "::")
+
+
+def inspector_for(checkpoint: Checkpoint, inspection: "Inspection") -> "Inspector":
+    from egress.inspector import Inspector
+
+    return Inspector(checkpoint, inspection)
 
 
 class Egress:
@@ -48,6 +56,7 @@ class Egress:
         observer: Observer,
         *,
         upstream: Upstream | None = None,
+        inspection: "Inspection | None" = None,
         token: str | None = None,
         real_addresses: bool = False,
         limits: Limits = Limits(),  # noqa: B008
@@ -55,9 +64,11 @@ class Egress:
         search_domains: Sequence[str] | None = None,
     ) -> None:
         self.relay = Relay()
-        self._checkpoint = Checkpoint(policy, observer, Resolver(lookup), limits, upstream)
+        inspected = inspection.covers if inspection else lambda host, port: False
+        self._checkpoint = Checkpoint(policy, observer, Resolver(lookup), limits, upstream, inspected)
+        self._inspector = inspector_for(self._checkpoint, inspection) if inspection else None
         self._stand_ins = StandIns()
-        self._routes = Routes(self._checkpoint, self.relay, self._stand_ins, token)
+        self._routes = Routes(self._checkpoint, self.relay, self._stand_ins, token, self._inspector)
         self._real_addresses, self._search_domains = real_addresses, search_domains
         self._services: dict[tuple[str, int], Service] = {}
         self._notes: Memory[tuple[Service, int], Any] = Memory(NOTE_SECONDS)
@@ -134,6 +145,9 @@ class Egress:
             for service, sockets in listeners.items():
                 for listener in sockets:
                     self._listen(service, listener)
+            if self._inspector:
+                with contextlib.suppress(OSError):  # The first connection tries again, and records a failure.
+                    self._inspector.start()
             await loop.create_future()
         finally:
             for listener in (*proxy, *direct, *dns_udp, *dns_tcp):
@@ -143,6 +157,8 @@ class Egress:
             for task in self._tasks:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
+            if self._inspector:
+                await self._inspector.stop()
 
     def _listen(self, service: Service, listener: socket.socket) -> None:
         loop = asyncio.get_running_loop()

@@ -118,7 +118,16 @@ def test_the_most_specific_rule_wins():
         ["*"],
         ["*.b.ok.test", "10.0.0.0/8", "c.test:*"],
     )
-    targets = ["a.ok.test", "c.b.ok.test", "a.b.ok.test", "other.test", "10.1.0.1", "10.2.0.1", "c.test:22", "c.test"]
+    targets = [
+        "a.ok.test",
+        "c.b.ok.test",
+        "a.b.ok.test",
+        "other.test",
+        "10.1.0.1",
+        "10.2.0.1",
+        "c.test:22",
+        "c.test",
+    ]
     actions = [hosts.decide(*split_host_port(target, 443)).action for target in targets]
     assert actions == ["allow", "deny", "allow", "ask", "allow", "deny", "allow", "deny"]
 

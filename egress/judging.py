@@ -1,0 +1,62 @@
+"""The checks on one HTTP request, the same whether it came in plain text or through mitmproxy."""
+
+import contextlib
+import re
+
+from egress.checkpoint import SHOWN_NAME_LENGTH, Checkpoint, Target, failed
+from egress.events import Attempt
+from egress.messages import Headers, values
+from egress.names import split_host_port
+from egress.policy import UNLISTED, Verdict
+from egress.refusals import built_in
+from egress.requests import MAX_PATH_LENGTH, NO_RULES, RequestPolicy
+
+# Frameworks let these replace the method or the path that the rules saw.
+OVERRIDES = (
+    b"x-http-method",
+    b"x-http-method-override",
+    b"x-method-override",
+    b"x-original-url",
+    b"x-rewrite-url",
+)
+
+
+def check_host(checkpoint: Checkpoint, target: Target, authority: str, headers: Headers) -> None:
+    """A server picks its site by the Host header, so that must name the host that was judged."""
+    hosts = [value.decode(errors="backslashreplace") for value in values(headers, b"host")]
+    named = list(dict.fromkeys([*hosts, authority] if authority else hosts))
+    with contextlib.suppress(ValueError):
+        if len(hosts) < 2 and all(split_host_port(text, target.port) == target[:2] for text in named):
+            return
+    reason = f"the request is for {', '.join(named)[:SHOWN_NAME_LENGTH]}"
+    raise checkpoint.refuse(target.attempt(built_in("Host mismatch", reason)))
+
+
+def request_verdict(
+    requests: RequestPolicy, target: Target, method: str, path: str, headers: Headers
+) -> Verdict:
+    if re.search(r"[\0- \x7f]", method + path) or any(re.search(rb"[\0\r\n]", value) for _, value in headers):
+        return built_in("malformed request", "it holds a control character")
+    if method.upper() == "CONNECT":
+        return built_in("not inspectable", "CONNECT would open a tunnel inside an inspected host")
+    verdict = requests.decide(target.host, target.port, method, path)
+    if verdict != NO_RULES:
+        for name, _ in headers:
+            if name.lower().replace(b"_", b"-") in OVERRIDES:
+                return built_in("ambiguous request", f"it has the header {name.decode()}")
+    return verdict
+
+
+async def judge(
+    checkpoint: Checkpoint, requests: RequestPolicy, target: Target, method: str, path: str, headers: Headers
+) -> None:
+    """Makes one record of kind `http`. Raises Refusal if that is a denial."""
+    shown = re.split(r"[?#;]", path, maxsplit=1)[0][:MAX_PATH_LENGTH]
+    attempt = Attempt(
+        "http", target.host, target.port, target.route, UNLISTED, target.client, method[:32], shown
+    )
+    try:
+        attempt = attempt._replace(verdict=request_verdict(requests, target, method, path, headers))
+    except Exception as error:
+        attempt = failed(attempt, "deciding", error)
+    checkpoint.permit(attempt, await checkpoint.settle(attempt))

@@ -1,0 +1,1 @@
+"""What runs in the process that hosts mitmproxy. It holds no policy, and dials nothing itself."""
