@@ -115,7 +115,7 @@ class Session:
                         self.record(self.recorder.of_event(event))
                 elif isinstance(report, Asked):
                     self._ask(report)
-                else:
+                elif isinstance(report, NotStarted | Stopped | Exited):
                     return report
             if self._proxy_lost in readable:
                 raise PinfoldError(f"the proxy has failed, so the command was ended: {self.problems[-1]}")
