@@ -3,11 +3,15 @@
 import argparse
 import os
 
-from fsguard.verdict import STRICTNESS
+from fsguard.verdict import STRICTNESS, Verdict
 from pinfold.cli import CommandParser, complain
-from pinfold.config import options
-from pinfold.config.load import preview
+from pinfold.config import discovery, expectations, options
+from pinfold.config.discovery import Sources
+from pinfold.config.keys import TARGET_KINDS
+from pinfold.config.load import layers_as_written, preview_of
 from pinfold.config.queries import verdict_on
+from pinfold.config.settings import Settings
+from pinfold.errors import PinfoldError
 from pinfold.escape import printable
 
 STATUS = {"allow": 0, "deny": 1, "ask": 3}
@@ -15,11 +19,15 @@ STATUS = {"allow": 0, "deny": 1, "ask": 3}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_policy_arguments(parser)
-    parser.add_argument("kind", choices=("host", "read", "write", "exec"))
+    parser.add_argument("--baseline", action="store_true", help="test the baseline's expectations too")
+    parser.add_argument("kind", nargs="?", choices=TARGET_KINDS)
     parser.add_argument(
         "targets", metavar="TARGET", nargs=argparse.REMAINDER, help="hosts, paths, or one command line"
     )
-    parser.epilog = "Exits 1 if a target is denied, else 3 if one would be asked about, else 0."
+    parser.epilog = (
+        "Exits 1 if a target is denied, else 3 if one would be asked about, else 0. "
+        "Without a target it tests the policy's [[expect]] entries, and exits 1 if one fails."
+    )
 
 
 def read_targets(arguments: argparse.Namespace) -> list[list[str]]:
@@ -35,13 +43,38 @@ def read_targets(arguments: argparse.Namespace) -> list[list[str]]:
     return [words] if is_command else [[word] for word in words]
 
 
+def grounds(verdict: Verdict) -> str:
+    return f"by `{verdict.rule}` ({verdict.source})" + (f": {verdict.reason}" if verdict.reason else "")
+
+
+def check_expectations(sources: Sources, settings: Settings, with_pack: bool) -> int:
+    expected = expectations.stated(layers_as_written(sources))
+    if not expected and not with_pack:
+        complain("the policy has no [[expect]] entries, so these are the baseline's.")
+    if with_pack or not expected:
+        expected += expectations.baseline_pack()
+    results = expectations.outcomes(expected, settings, sources.site)
+    for (kind, target, wanted, reason, source), _, verdict, holds in results:
+        print(printable(f"{'ok' if holds else 'FAIL':<4}  {wanted:<5} {kind} {target}"))
+        if not holds:
+            print(printable(f"      expected in {source}" + (f": {reason}" if reason else "")))
+            print(printable(f"      but it is {verdict.action}, {grounds(verdict)}"))
+    held = sum(result.holds for result in results)
+    print(f"{held} of {len(results)} expectations hold.")
+    return 0 if held == len(results) else 1
+
+
 def main(arguments: argparse.Namespace) -> int:
-    targets = read_targets(arguments)
-    settings = preview(options.from_arguments(arguments), os.environ, os.getcwd())
+    if arguments.kind and arguments.baseline:
+        raise PinfoldError("--baseline takes no target. Leave out one or the other.")
+    targets = read_targets(arguments) if arguments.kind else []
+    sources = discovery.gather(options.from_arguments(arguments), os.environ, os.getcwd())
+    settings = preview_of(sources)
     for note in settings.notes:
         complain(note)
+    if not targets:
+        return check_expectations(sources, settings, arguments.baseline)
     answers = [verdict_on(settings, arguments.kind, words, os.getcwd()) for words in targets]
     for target, verdict in answers:
-        reason = f": {verdict.reason}" if verdict.reason else ""
-        print(printable(f"{verdict.action:<5} {target}  by `{verdict.rule}` ({verdict.source}){reason}"))
+        print(printable(f"{verdict.action:<5} {target}  {grounds(verdict)}"))
     return STATUS[max((verdict.action for _, verdict in answers), key=STRICTNESS.__getitem__)]

@@ -72,15 +72,16 @@ def build_settings(site: Site, layers: Sequence[Layer]) -> Settings:
         tuple(sockets),
         setting(layers, "audit.reads")[0],
     )
+    managed.refuse_sockets(guard, layers)
     return Settings(
         workspace=site.workspace,
-        hosts=network.host_policy(layers),
+        hosts=managed.with_ceiling(network.host_policy(layers), layers),
         guard=guard,
         environment=environment,
         expose=network.exposed_ports(layers),
         approval=managed.approval(layers),
         taint=network.taint(layers),
-        notes=tuple(dict.fromkeys(paths.notes)),
+        notes=tuple(dict.fromkeys([*managed.overruled(layers), *paths.notes])),
         cache=site.cache,
         presets=implied.preset_names(layers),
         accepted_losses=managed.accepted_losses(layers),

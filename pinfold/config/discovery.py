@@ -24,6 +24,8 @@ class Site(NamedTuple):
     home: str
     cache: str
     environ: Mapping[str, str]
+    # srt's settings make nothing writable that they do not list.
+    grants_workspace: bool = True
 
 
 class Sources(NamedTuple):
@@ -126,8 +128,9 @@ def preset_names(environ: Mapping[str, str]) -> set[str]:
 
 
 def preset_layer(name: str, named_by: Layer, site: Site) -> Layer:
-    """The user's preset of this name, or else the shipped one."""
-    for folder in preset_folders(site.environ) if "/" not in name else ():
+    """The user's preset of this name, or else the shipped one. The user's cannot pass for a managed one."""
+    folders = preset_folders(site.environ)[1 if named_by.owner == "managed" else 0 :]
+    for folder in folders if "/" not in name else ():
         path = os.path.join(folder, f"{name}.toml")
         if (data := read_file(path)) is not None:
             return Layer(f"preset {name}", named_by.owner, site.workspace, parse(data, path), builtin=True)

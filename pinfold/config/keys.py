@@ -14,7 +14,7 @@ VERSION = 1
 UNSUPPORTED = ("network.upstream", "http", "secrets", "limits")
 ACTIONS = ("allow", "ask", "deny")
 TARGET_KINDS = ("host", "read", "write", "exec")
-FORBIDDABLE = ("accept-loss", "learn", "questions")
+FORBIDDABLE = ("accept-loss", "learn", "questions", "sockets")
 
 Reader = Callable[[object], Any]
 
@@ -222,6 +222,7 @@ KEYS: dict[str, Key] = {
     "commands.ask": Key(COMMANDS, "question"),
     "commands.deny": Key(COMMANDS, "denial"),
     "env.pass": Key(entries(variable_name), "grant"),
+    "env.deny": Key(entries(variable_name), "denial"),
     "env.set": Key(pairs(variable_name), "grant"),
     "approval.policy": choice("never", "ask"),
     "approval.timeout": Key(duration, "setting"),

@@ -19,6 +19,7 @@ class Layer(NamedTuple):
     """`source` names it to people, and relative paths start from `base`.
 
     The baseline and presets are `builtin`. A preset has the `owner` of the layer that named it.
+    A `final` layer is judged alone as well, so that only its own grants make exceptions to its denials.
     """
 
     source: str
@@ -26,6 +27,7 @@ class Layer(NamedTuple):
     base: str
     values: Mapping[str, Any]
     builtin: bool = False
+    final: bool = False
 
     def entries(self, key: str) -> tuple[Entry, ...]:
         found: tuple[Entry, ...] = self.values.get(key, ())
@@ -137,7 +139,7 @@ def setting(layers: Sequence[Layer], key: str) -> tuple[Any, str]:
 
 
 def vetoes(rules: Sequence[tuple[Layer, Rule]], denies: Callable[[Rule], bool]) -> list[list[Rule]]:
-    """The user's and the managed rule sets, which are judged alone so that no other layer reopens them.
+    """The user's, the managed and final layers' rules, which are judged alone so that no other layer reopens them.
 
     Flags, and presets that the user named, speak for the user and so can make exceptions to the first.
     """
@@ -146,8 +148,12 @@ def vetoes(rules: Sequence[tuple[Layer, Rule]], denies: Callable[[Rule], bool]) 
         for layer, rule in rules
         if layer.owner in ("user", "flags") and not (layer.builtin and denies(rule))
     ]
-    managed = [rule for layer, rule in rules if layer.owner == "managed"]
-    return [group for group in (user, managed) if any(map(denies, group))]
+    managed = [rule for layer, rule in rules if layer.owner == "managed" and not layer.builtin]
+    final: dict[int, list[Rule]] = {}
+    for layer, rule in rules:
+        if layer.final:
+            final.setdefault(id(layer), []).append(rule)
+    return [group for group in (*final.values(), user, managed) if any(map(denies, group))]
 
 
 def without_answered(

@@ -6,22 +6,30 @@ from egress.policy import HostPolicy
 from pinfold.config import discovery, implied, trust
 from pinfold.config.build import build_settings
 from pinfold.config.discovery import MANAGED_FILE, Sources
+from pinfold.config.layers import Layer
 from pinfold.config.options import Options
 from pinfold.config.patterns import literal
 from pinfold.config.settings import Settings
 from pinfold.errors import PinfoldError
 
 
-def settings_as_written(sources: Sources) -> Settings:
-    """Whatever enforces these must check trust as well."""
+def layers_as_written(sources: Sources) -> list[Layer]:
     site = sources.site
     repo = [sources.config] if sources.config else discovery.repo_layers(site.workspace, sources.files)
-    return build_settings(site, discovery.stack(sources, repo))
+    return discovery.stack(sources, repo)
+
+
+def settings_as_written(sources: Sources) -> Settings:
+    """Whatever enforces these must check trust as well."""
+    return build_settings(sources.site, layers_as_written(sources))
 
 
 def preview(options: Options, environ: Mapping[str, str], cwd: str) -> Settings:
+    return preview_of(discovery.gather(options, environ, cwd))
+
+
+def preview_of(sources: Sources) -> Settings:
     """The settings as written, with a note if a run would first need them trusted."""
-    sources = discovery.gather(options, environ, cwd)
     settings = settings_as_written(sources)
     if not trust.untrusted_changes(sources):
         return settings
