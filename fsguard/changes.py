@@ -36,6 +36,16 @@ def detour_verdict(files: FilePolicy, path: bytes) -> Verdict | None:
     return None
 
 
+def leads_to_a_twin(files: FilePolicy, link: bytes, target: bytes) -> bool:
+    """Whether a symbolic link names a sibling that the rules cannot tell from it, and so is no detour.
+
+    Git makes such a link in each new repository, to learn whether links work there.
+    """
+    if b"/" in target or target in (b".", b".."):
+        return False
+    return files.locate(link) == files.locate(link.rpartition(b"/")[0] + b"/" + target)
+
+
 def moved_contents(files: FilePolicy, source: bytes, destination: bytes, listing: Listing) -> Finding | None:
     """The first name in a folder that the folder's move would carry into, or out of, a rule.
 

@@ -63,7 +63,8 @@ class Entries:
         target = call.string(target_address) or fail(errno.ENOENT)
         with self._resolver.entry(call, folder, call.string(address)) as place:
             verdict = self.check_new(call, place)
-            self._check_detour(call, place)
+            if not changes.leads_to_a_twin(self._rulings.policy.files, place.path, target):
+                self._check_detour(call, place)
             os.symlink(target, place.name, dir_fd=place.descriptor)
             return self._done(call, place, verdict)
 

@@ -14,7 +14,7 @@ from fsguard.linux.gate.rulings import LANDING_PREFIX, Rulings
 from fsguard.linux.kernel import AT_FDCWD, fail
 from fsguard.linux.seccomp import DRAFT_SLOTS
 from fsguard.verdict import Verdict
-from fsguard.vetting import check
+from fsguard.vetting import check, gitplaces
 
 _MOST_DRAFTS = 256
 _SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK
@@ -110,7 +110,8 @@ class VettedFiles:
             self._rulings.refuse(call, "write", place.path, verdict)
 
     def check_removal(self, call: Call, place: Place, verdict: Verdict) -> None:
-        self.check_upkeep(call, place, verdict)
+        if not gitplaces.is_nested(place.path, self._rulings.policy.files.workspace):
+            self.check_upkeep(call, place, verdict)
         if identity(place.existing()) not in self._made:
             self._vet(call, place, verdict, None)
 
