@@ -1,44 +1,62 @@
 """All that one run needs in order to inspect its hosts, made before the sandboxed program starts."""
 
-import os
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 
 from egress import roots
 from egress.authority import make_authority
 from egress.policy import RuleIndex
 from egress.requests import RequestPolicy
-from egress.secrets import Secret
+from egress.secrets import SHORTEST_SOUGHT, Secret
 
 BUNDLE_FILE, EXTRA_FILE = "ca-bundle.pem", "ca-extra.pem"
 
 
 class Inspection:
-    """`environ` is the caller's. Its CA files are read now, so later changes to them do not count.
+    """Put `files` where the clients can read them, and start the clients with `environment`.
 
-    Put `files` in a folder that the sandbox can read, and add `variables(folder)` to its environment.
+    Servers are verified by the CA files that the `caller`'s variables name. Clients also keep their trust
+    in those that their own variables, `clients`, name. All are read now, so later changes do not count.
+    mitmproxy is imported from `import_path`. `requests` may be replaced by other rules for the same hosts.
     """
 
     def __init__(
-        self, requests: RequestPolicy, secrets: Iterable[Secret], environ: Mapping[str, str]
+        self,
+        requests: RequestPolicy,
+        secrets: Iterable[Secret],
+        caller: Mapping[str, str],
+        clients: Mapping[str, str],
+        import_path: Sequence[str] = sys.path,
     ) -> None:
-        self.requests = requests
-        self._secrets = [(RuleIndex(secret.hosts), secret) for secret in secrets]
+        self.requests, self.secrets, self.import_path = requests, tuple(secrets), import_path
+        self._secrets = [(RuleIndex(secret.hosts), secret) for secret in self.secrets]
         hosts = [table.host for table in requests.tables]
-        hosts += [host for _, secret in self._secrets for host in secret.hosts]
+        hosts += [host for secret in self.secrets for host in secret.hosts]
         self._hosts = RuleIndex(hosts)
         self.authority = make_authority(rule.host for rule in hosts)
-        self.roots = roots.caller_roots(environ)
+        trusted = roots.root_files(caller)
+        self.roots = roots.read_certificates(trusted)
+        further = [path for path in roots.root_files({**caller, **clients}) if path not in trusted]
+        extras = [each.get(roots.EXTRA_VARIABLE, "") for each in (caller, clients)]
         self.files = {
-            BUNDLE_FILE: (self.authority.certificate + self.roots).encode(),
-            EXTRA_FILE: (self.authority.certificate + roots.caller_extras(environ)).encode(),
+            BUNDLE_FILE: (
+                self.authority.certificate + self.roots + roots.read_certificates(further)
+            ).encode(),
+            EXTRA_FILE: (self.authority.certificate + roots.read_certificates(extras)).encode(),
         }
 
-    def variables(self, folder: str) -> dict[str, str]:
-        """The CA settings and the stand-ins. They replace any variable of the same name."""
+    def environment(self, base: Mapping[str, str], paths: Mapping[str, str]) -> dict[str, str]:
+        """`paths` says where each of `files` lies. A secret in another variable is replaced there too."""
+        environment = dict(base)
+        for secret in sorted(self.secrets, key=lambda secret: -len(secret.value)):
+            if len(secret.value) >= SHORTEST_SOUGHT:
+                for name, value in environment.items():
+                    environment[name] = value.replace(secret.value, secret.stand_in)
         return {
-            **dict.fromkeys(roots.BUNDLE_VARIABLES, os.path.join(folder, BUNDLE_FILE)),
-            roots.EXTRA_VARIABLE: os.path.join(folder, EXTRA_FILE),
-            **{secret.variable: secret.stand_in for _, secret in self._secrets},
+            **environment,
+            **dict.fromkeys(roots.BUNDLE_VARIABLES, paths[BUNDLE_FILE]),
+            roots.EXTRA_VARIABLE: paths[EXTRA_FILE],
+            **{secret.variable: secret.stand_in for secret in self.secrets},
         }
 
     def covers(self, host: str, port: int) -> bool:

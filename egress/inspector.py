@@ -9,6 +9,7 @@ import itertools
 import socket
 import subprocess
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import egress
@@ -23,7 +24,7 @@ from egress.wire import Wire
 if TYPE_CHECKING:
     from egress.inspection import Inspection
 
-# The new process imports this very package, and otherwise only from where this process would.
+# The new process imports this very package, and all else from the path that it is given.
 BOOTSTRAP = """\
 import importlib.util, sys
 channel, package, *sys.path[:] = sys.argv[1:]
@@ -58,7 +59,7 @@ class Inspector:
             ours, theirs = socket.socketpair()
             with theirs:
                 try:
-                    self.process = spawn(theirs.fileno())
+                    self.process = spawn(theirs.fileno(), self.inspection.import_path)
                 except OSError:
                     ours.close()
                     raise
@@ -96,7 +97,7 @@ class Inspector:
             "host": target.host,
             "port": target.port,
             "hello": client.take().hex(),
-            "swaps": [(secret.stand_in, secret.value) for secret in secrets],
+            "swaps": [(secret.stand_in, secret.value, secret.headers) for secret in secrets],
         }
         try:
             self.start().post(message, client.socket)
@@ -150,10 +151,10 @@ class Inspector:
         return None
 
 
-def spawn(channel: int) -> "subprocess.Popen[bytes]":
+def spawn(channel: int, import_path: Sequence[str]) -> "subprocess.Popen[bytes]":
     """No secret is in its arguments or environment. It exits when its stdin closes, as it does if we die."""
     return subprocess.Popen(
-        [sys.executable, "-I", "-S", "-c", BOOTSTRAP, str(channel), egress.__file__, *filter(None, sys.path)],
+        [sys.executable, "-I", "-S", "-c", BOOTSTRAP, str(channel), egress.__file__, *import_path],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,

@@ -10,6 +10,7 @@ from egress.policy import STRICTNESS, Action, HostRule, RuleIndex, Verdict, pars
 
 MAX_PATH_LENGTH = 8192
 METHOD = r"[A-Z]+(?:-[A-Z]+)*"
+METHOD_PARAMETER = r"(?i)(?:^|[&;])(?:_|%5f)method="
 ANY_DEPTH = "**"
 # A request's own `*` is held as this character, which no path may contain, so that it is never a wildcard.
 LITERAL_STAR = "\0"
@@ -29,10 +30,11 @@ class RequestRule(NamedTuple):
 
 
 class RequestTable(NamedTuple):
-    """One `[[http]]` table. `host` is an allow rule, which belongs in the host policy as well."""
+    """Rules for the requests to one host. A table that is `complete` denies every request that none lists."""
 
     host: HostRule
     rules: tuple[RequestRule, ...]
+    complete: bool = True
 
 
 def parse_inspected_host(text: str, source: str, builtin: bool = False) -> HostRule:
@@ -171,7 +173,10 @@ class RequestPolicy:
         try:
             if not re.fullmatch(METHOD, method):
                 raise ValueError("the method is not in capitals")
-            paths = dict.fromkeys(readings(target.partition("?")[0]))
+            written, _, query = target.partition("?")
+            if re.search(METHOD_PARAMETER, query):
+                raise ValueError("its query has `_method`, which frameworks take for the method")
+            paths = dict.fromkeys(readings(written))
         except ValueError as error:
             return Verdict("deny", "ambiguous request", "built-in", str(error))
         vetoes = [veto.find(host, port) for veto in self._vetoes]
@@ -186,4 +191,6 @@ def verdict_on(
     rule = next((rule for rule in vetoed if rule and rule.action == "deny"), None)
     if rule := rule or deciding_rule(tables, method, path):
         return Verdict(rule.action, rule.text, rule.source, rule.reason)
-    return Verdict("deny", "request not listed", tables[0].host.source)
+    if complete := next((table for table in tables if table.complete), None):
+        return Verdict("deny", "request not listed", complete.host.source)
+    return Verdict("allow", "request not denied", tables[0].host.source)

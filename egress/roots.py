@@ -28,7 +28,7 @@ BEGIN, END = "-----BEGIN CERTIFICATE-----", "-----END CERTIFICATE-----"
 def read_certificates(paths: Iterable[str]) -> str:
     """Certificates alone: such a file may hold a private key too, and the result goes into the sandbox."""
     blocks: dict[str, None] = {}
-    for path in dict.fromkeys(paths):
+    for path in filter(os.path.isfile, dict.fromkeys(paths)):
         # A file that cannot be read only means less trust.
         with contextlib.suppress(OSError), open(path, encoding="ascii", errors="ignore") as file:
             for piece in file.read().split(BEGIN)[1:]:
@@ -46,15 +46,11 @@ def system_bundle() -> str:
     return certifi.where()
 
 
-def caller_roots(environ: Mapping[str, str]) -> str:
+def root_files(environ: Mapping[str, str]) -> list[str]:
     paths = [environ.get("SSL_CERT_FILE") or system_bundle()]
     paths += [environ[name] for name in (*BUNDLE_VARIABLES, EXTRA_VARIABLE) if name in environ]
     for folder in environ.get("SSL_CERT_DIR", "").split(":"):
         with contextlib.suppress(OSError):
             hashed = (name for name in os.listdir(folder) if re.fullmatch(r"[0-9a-f]{8}\.\d+", name))
             paths += [os.path.join(folder, name) for name in hashed]
-    return read_certificates(paths)
-
-
-def caller_extras(environ: Mapping[str, str]) -> str:
-    return read_certificates([environ.get(EXTRA_VARIABLE, "")])
+    return paths

@@ -134,9 +134,8 @@ class Routes:
                 self.checkpoint, self.inspector.inspection.requests, target, method, path, request.headers
             )
             if tokens(request.headers, b"upgrade") != [b"websocket"]:
-                request = request._replace(
-                    upgrade=False
-                )  # After a switch to HTTP/2, requests would go unseen.
+                # After a switch to HTTP/2, requests would go unseen.
+                request = request._replace(upgrade=False)
         return await forwarder.forward(request, clearance)
 
     async def tunnel(self, wire: Wire, target: Target, established: bytes) -> None:

@@ -12,10 +12,10 @@ from egress.channel import Message
 from egress.mitm.tls import Tls
 from egress.names import join_host_port
 from egress.refusals import MAX_PHRASE_LENGTH, Failure, one_line
-from egress.secrets import Swap, conceal, reveal, take_out
+from egress.secrets import BodyMask, Swap, conceal, reveal, take_out
 
 HTTP1, HTTP2 = b"http/1.1", b"h2"
-REFUSED, UNDO = "pinfold refused", "pinfold undo"
+REFUSED, UNDO, MASK = "pinfold refused", "pinfold undo", "pinfold mask"
 
 
 class Parent(Protocol):
@@ -113,7 +113,10 @@ class Hooks:
         flow.metadata[UNDO] = self.swaps
         if request.method not in ("TRACE", "TRACK"):  # These ask for the headers to be sent back.
             fields, flow.metadata[UNDO] = reveal(request.headers.fields, self.swaps)
-            request.headers.fields = tuple(fields)
+            if tuple(fields) != request.headers.fields:
+                request.headers.fields = tuple(fields)
+                request.headers["accept-encoding"] = "identity"  # An echo in the body must be legible.
+                flow.metadata[MASK] = BodyMask(flow.metadata[UNDO]).feed
         request.stream = True
 
     async def responseheaders(self, flow: http.HTTPFlow) -> None:
@@ -125,7 +128,7 @@ class Hooks:
             raise Uninspectable("the server switched to a protocol other than WebSocket")
         response.headers.fields = tuple(conceal(response.headers.fields, flow.metadata[UNDO]))
         response.data.reason = take_out(response.data.reason, flow.metadata[UNDO])
-        response.stream = True
+        response.stream = flow.metadata.get(MASK, True)
 
     async def response(self, flow: http.HTTPFlow) -> None:
         if flow.response and (trailers := flow.response.trailers):

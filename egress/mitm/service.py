@@ -89,7 +89,9 @@ class Service:
     async def visit(self, message: Message, client: socket.socket) -> None:
         link, loop = Link(self, message["visit"]), asyncio.get_running_loop()
         current_link.set(link)
-        swaps = [Swap(inside.encode(), outside.encode()) for inside, outside in message["swaps"]]
+        swaps = [
+            Swap(inside.encode(), outside.encode(), names) for inside, outside, names in message["swaps"]
+        ]
         hooks = Hooks(message["host"], message["port"], swaps, self.tls, link)
         try:
             reader = asyncio.StreamReader()

@@ -7,6 +7,7 @@ from egress.names import is_address, normalise
 from egress.policy import Action, HostPolicy, HostRule, parse_name_pattern, parse_rule
 from pinfold.config.keys import Entry
 from pinfold.config.layers import Layer, compile_entries, setting, vetoes, without_answered
+from pinfold.config.proxy import opened_hosts
 from pinfold.config.settings import Taint
 
 ACTIONS: tuple[Action, ...] = ("allow", "ask", "deny")
@@ -44,7 +45,7 @@ def host_policy(layers: Sequence[Layer]) -> HostPolicy:
         for action in ACTIONS
         for pair in compile_entries(layers, f"network.{action}", partial(host_rule, action))
     ]
-    rules = without_answered(rules, answers)
+    rules = without_answered([*rules, *opened_hosts(layers)], answers)
     return HostPolicy(
         [rule for _, rule in rules],
         vetoes(rules, lambda rule: rule.action == "deny"),

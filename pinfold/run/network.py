@@ -12,9 +12,9 @@ from egress.policy import LOCALHOST
 from egress.server import Egress
 from fsguard.channel import Channel
 from fsguard.wall import Connecting, InnerSocket, Routed
-from pinfold.log.record import Answer
 from pinfold.run import expose
 from pinfold.run.records import Client
+from pinfold.run.reporter import Reporter
 
 if TYPE_CHECKING:
     from pinfold.run.session import Session
@@ -27,25 +27,11 @@ class Network:
         self._session = session
         self._exposed = exposed
         self._listeners = session.wall.listeners
-        self._egress = Egress(session.hosts, self)
+        self._reporter = Reporter(session)
+        self._egress = Egress(session.hosts, self._reporter)
         every = (*exposed, *(listener for group in self._listeners for listener in group))
         self._own_ports = {listener.getsockname()[1] for listener in every}
         self._awaiting_socket: collections.deque[asyncio.Future[list[int]]] = collections.deque()
-
-    def record(self, attempt: Attempt, allowed: bool, answer: Answer | None) -> None:
-        record = self._session.recorder.of_attempt(attempt)
-        self._session.record(record._replace(decision="allow" if allowed else "deny", answer=answer))
-
-    async def ask(self, attempt: Attempt) -> tuple[bool, Answer]:
-        loop = asyncio.get_running_loop()
-        answers: asyncio.Queue[Answer] = asyncio.Queue()
-
-        def deliver(answer: Answer) -> None:
-            loop.call_soon_threadsafe(answers.put_nowait, answer)
-
-        self._session.broker.ask(self._session.recorder.of_attempt(attempt), deliver)
-        answer = await answers.get()
-        return answer.allowed, answer
 
     async def serve(self) -> None:
         loop = asyncio.get_running_loop()
@@ -85,7 +71,8 @@ class Network:
         local = call.address.removeprefix("::ffff:") in LOCALHOST
         if local and call.port not in self._own_ports and expose.host_listens_on(call.port):
             verdict = self._session.hosts.decide("localhost", call.port)
-            self.record(Attempt("net", "localhost", call.port, "direct", verdict, client), False, None)
+            attempt = Attempt("net", "localhost", call.port, "direct", verdict, client)
+            self._reporter.record(attempt, False, None)
 
     async def _publish(self, listener: socket.socket, gate: Channel, tasks: asyncio.TaskGroup) -> None:
         listener.setblocking(False)

@@ -1,0 +1,87 @@
+"""What a proxy needs beyond its host rules: the upstream proxy, the run's CA, and the secrets."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+from egress.upstream import parse_upstream
+from pinfold.config.settings import Settings
+from pinfold.errors import PinfoldError
+
+if TYPE_CHECKING:
+    from egress.inspection import Inspection
+
+# Makes a file that the clients can read. Gives a descriptor to fill it, and the path by which they know it.
+Publish = Callable[[str], tuple[int, str]]
+
+
+class Outlet:
+    """Make it after the wall has forked, so that the CA's key and the secrets exist only on this side.
+
+    A secret's stand-in follows from its variable's name and `salt`.
+    """
+
+    NEEDS_RESTART = (
+        "the inspected hosts, the secrets or the upstream proxy have changed, which needs a restart"
+    )
+
+    def __init__(self, settings: Settings, environ: Mapping[str, str], salt: str = "") -> None:
+        self._at_launch = fixed_at_launch(settings)
+        self._paths: dict[str, str] = {}
+        try:
+            self.upstream = parse_upstream(settings.proxy.upstream, environ)
+        except ValueError as error:
+            raise PinfoldError(str(error)) from None
+        self.inspection = prepare_inspection(settings, environ, salt) if settings.proxy.inspects else None
+
+    @property
+    def secret_values(self) -> list[str]:
+        return [secret.value for secret in self.inspection.secrets] if self.inspection else []
+
+    def publish(self, publish: Publish) -> None:
+        for name, content in self.inspection.files.items() if self.inspection else ():
+            descriptor, self._paths[name] = publish(name)
+            with open(descriptor, "wb") as file:
+                file.write(content)
+
+    def for_clients(self, environment: Mapping[str, str]) -> dict[str, str]:
+        """The environment with the published CA, and with stand-ins in place of secrets."""
+        return self.inspection.environment(environment, self._paths) if self.inspection else dict(environment)
+
+    def update(self, settings: Settings) -> bool:
+        """Take up new request rules. False means that none of the new policy's hosts may be taken up either.
+
+        A new `[[http]]` table allows its host, which the CA of this run cannot vouch for.
+        """
+        if fixed_at_launch(settings) != self._at_launch:
+            return False
+        if self.inspection:
+            self.inspection.requests = settings.proxy.requests
+        return True
+
+
+def fixed_at_launch(settings: Settings) -> object:
+    upstream, requests, secrets = settings.proxy
+    return upstream, {(table.host.host, table.host.ports) for table in requests.tables}, secrets
+
+
+def prepare_inspection(settings: Settings, environ: Mapping[str, str], salt: str) -> "Inspection":
+    from egress.inspection import Inspection
+    from egress.secrets import make_secret
+    from pinfold.run.secrets import fetch
+
+    def is_open(path: str) -> bool:
+        spellings = (os.fsencode(spell(path)) for spell in (os.path.abspath, os.path.realpath))
+        return any(settings.guard.files.decide("write", each).action != "deny" for each in spellings)
+
+    secrets = []
+    for source in settings.proxy.secrets:
+        try:
+            value = fetch(source, environ, is_open)
+            secrets.append(make_secret(source.variable, source.hosts, value, source.headers, salt))
+        except ValueError as error:
+            raise PinfoldError(f"{source.source}: the secret {source.variable}: {error}.") from None
+    # mitmproxy is imported while the command runs, so never from a folder that the command can write.
+    import_path = [os.path.abspath(folder) for folder in sys.path if not is_open(os.path.join(folder, "h2"))]
+    return Inspection(settings.proxy.requests, secrets, environ, settings.environment, import_path)

@@ -1,0 +1,64 @@
+"""Fetches the values of `[[secrets]]`. No error quotes a value, or anything that a command printed."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Callable, Mapping
+
+from pinfold.config.layers import read_file
+from pinfold.config.proxy import SecretSource
+
+COMMAND_SECONDS = 120
+
+
+def from_variable(name: str, environ: Mapping[str, str]) -> bytes:
+    if not environ.get(name):
+        raise ValueError(f"${name} is not set. Set it, name a `file` or `command`, or add `optional = true`")
+    return os.fsencode(environ[name])
+
+
+def from_file(path: str) -> bytes:
+    if (content := read_file(path)) is None:
+        raise ValueError(f"there is no file {path}. Make it, or add `optional = true`")
+    return content
+
+
+def from_command(words: tuple[str, ...], environ: Mapping[str, str], is_open: Callable[[str], bool]) -> bytes:
+    """It runs outside the sandbox, so neither it nor what it finds by name may be the sandbox's to change."""
+    listed = environ.get("PATH", os.defpath).split(":")
+    search = ":".join(folder for folder in listed if os.path.isabs(folder) and not is_open(f"{folder}/sh"))
+    name = words[0]
+    if name.startswith("~/"):
+        name = environ["HOME"] + name[1:]
+    program = shutil.which(name, path=search) if os.path.isabs(name) or "/" not in name else None
+    if program is None:
+        raise ValueError(f"`{words[0]}` is not a program on PATH, or a full path, outside the writable paths")
+    for path in (program, *words[1:]):
+        if os.path.isabs(path) and os.path.isfile(path) and is_open(path):
+            raise ValueError(f"the sandbox could change {path}, which its command uses. Move that file")
+    try:
+        result = subprocess.run(
+            [program, *words[1:]],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            cwd="/",
+            env={**environ, "PATH": search},
+            timeout=COMMAND_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise ValueError(f"`{words[0]}` gave no answer in {COMMAND_SECONDS} s") from None
+    except OSError as error:
+        raise ValueError(f"`{words[0]}` could not start: {error.strerror}") from None
+    if result.returncode:
+        raise ValueError(f"`{words[0]}` failed with status {result.returncode}. Run it yourself to see why")
+    return result.stdout
+
+
+def fetch(source: SecretSource, environ: Mapping[str, str], is_open: Callable[[str], bool]) -> str:
+    """`is_open(path)` says whether the sandbox may change a path. Raises ValueError."""
+    if source.command:
+        value = from_command(source.command, environ, is_open)
+    else:
+        value = from_file(source.file) if source.file else from_variable(source.variable, environ)
+    return value.decode(errors="replace")
