@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from egress import roots
 from egress.authority import make_authority
-from egress.policy import RuleIndex
+from egress.policy import OTHER_PORTS, RuleIndex
 from egress.requests import RequestPolicy
 from egress.secrets import SHORTEST_SOUGHT, Secret
 
@@ -17,7 +17,7 @@ class Inspection:
 
     Servers are verified by the CA files that the `caller`'s variables name. Clients also keep their trust
     in those that their own variables, `clients`, name. All are read now, so later changes do not count.
-    mitmproxy is imported from `import_path`. `requests` may be replaced by other rules for the same hosts.
+    mitmproxy is imported from `import_path`.
     """
 
     def __init__(
@@ -58,6 +58,14 @@ class Inspection:
             roots.EXTRA_VARIABLE: paths[EXTRA_FILE],
             **{secret.variable: secret.stand_in for secret in self.secrets},
         }
+
+    def take_up(self, requests: RequestPolicy) -> bool:
+        """Replace the request rules, unless they name a host that is not inspected."""
+        hosts = [table.host for table in requests.tables]
+        if not all(self.covers(rule.host, port) for rule in hosts for port in rule.ports or (OTHER_PORTS,)):
+            return False
+        self.requests = requests
+        return True
 
     def covers(self, host: str, port: int) -> bool:
         return self._hosts.find(host, port) is not None

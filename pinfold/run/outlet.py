@@ -27,7 +27,7 @@ class Outlet:
     )
 
     def __init__(self, settings: Settings, environ: Mapping[str, str], salt: str = "") -> None:
-        self._at_launch = fixed_at_launch(settings)
+        self._at_launch = settings.proxy
         self._paths: dict[str, str] = {}
         try:
             self.upstream = parse_upstream(settings.proxy.upstream, environ)
@@ -52,18 +52,12 @@ class Outlet:
     def update(self, settings: Settings) -> bool:
         """Take up new request rules. False means that none of the new policy's hosts may be taken up either.
 
-        A new `[[http]]` table allows its host, which the CA of this run cannot vouch for.
+        A table for a new host allows that host, and nothing in this run could inspect it.
         """
-        if fixed_at_launch(settings) != self._at_launch:
+        upstream, requests, secrets = settings.proxy
+        if (upstream, secrets) != (self._at_launch.upstream, self._at_launch.secrets):
             return False
-        if self.inspection:
-            self.inspection.requests = settings.proxy.requests
-        return True
-
-
-def fixed_at_launch(settings: Settings) -> object:
-    upstream, requests, secrets = settings.proxy
-    return upstream, {(table.host.host, table.host.ports) for table in requests.tables}, secrets
+        return self.inspection.take_up(requests) if self.inspection else not requests.tables
 
 
 def prepare_inspection(settings: Settings, environ: Mapping[str, str], salt: str) -> "Inspection":
