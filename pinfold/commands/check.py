@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--baseline", action="store_true", help="test the baseline's expectations too")
     parser.add_argument("kind", nargs="?", choices=TARGET_KINDS)
     parser.add_argument(
-        "targets", metavar="TARGET", nargs=argparse.REMAINDER, help="hosts, paths, or one command line"
+        "targets", metavar="TARGET", nargs=argparse.REMAINDER, help="hosts, paths, a command or METHOD URL"
     )
     parser.epilog = (
         "Exits 1 if a target is denied, else 3 if one would be asked about, else 0. "
@@ -40,7 +40,7 @@ def read_targets(arguments: argparse.Namespace) -> list[list[str]]:
     words = words[1:] if words[:1] == ["--"] else words
     if not words or not all(words[:1] if is_command else words):
         parser.error("name what to check")
-    return [words] if is_command else [[word] for word in words]
+    return [words] if arguments.kind in ("exec", "http") else [[word] for word in words]
 
 
 def grounds(verdict: Verdict) -> str:

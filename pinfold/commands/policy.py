@@ -7,10 +7,12 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from egress.upstream import parse_proxy
 from fsguard.paths import PathRule
 from pinfold.cli import complain
 from pinfold.config import options
 from pinfold.config.load import preview
+from pinfold.config.proxy import request_rows
 from pinfold.config.settings import Settings
 from pinfold.escape import printable
 
@@ -39,6 +41,7 @@ def rules(settings: Settings) -> Iterator[dict[str, Any]]:
         for rule in policy.rules:
             final = rule.action == "deny" and any(rule in veto for veto in policy.vetoes)
             yield row(f"{section}.{rule.action}", rule.text, rule.source, rule.reason, final=final)
+    yield from itertools.starmap(row, request_rows(settings.proxy))
     for exempt in settings.taint.exempt.rules:
         yield row("network.after_secret_read_allow", exempt.text, exempt.source, exempt.reason)
     for socket in guard.sockets:
@@ -59,6 +62,7 @@ def summary(settings: Settings) -> dict[str, Any]:
         "network.expose": list(settings.expose),
         "network.private": sorted(settings.hosts.private),
         "network.hosts": settings.hosts.fixed,
+        "network.upstream": settings.proxy.upstream and str(parse_proxy(settings.proxy.upstream)),
         "network.after_secret_read": settings.taint.action,
         "approval.policy": settings.approval.policy,
         "approval.timeout": settings.approval.timeout,
@@ -69,7 +73,7 @@ def summary(settings: Settings) -> dict[str, Any]:
 
 def lines(settings: Settings) -> Iterator[str]:
     for name, value in summary(settings).items():
-        if value not in ([], {}):
+        if value not in ([], {}, None):
             yield f"{name} = {json.dumps(value, ensure_ascii=False)}"
     by_key = sorted(rules(settings), key=lambda rule: rule["key"])
     for key, group in itertools.groupby(by_key, key=lambda rule: rule["key"]):

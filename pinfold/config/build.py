@@ -7,7 +7,7 @@ from fsguard import globs
 from fsguard.commands import CommandPolicy, CommandRule, parse_command_rule
 from fsguard.policy import Policy, SocketRule
 from fsguard.verdict import Action
-from pinfold.config import implied, managed, network
+from pinfold.config import implied, managed, network, proxy
 from pinfold.config.discovery import Site
 from pinfold.config.environment import child_environment
 from pinfold.config.filesystem import PathCompiler
@@ -64,7 +64,7 @@ def socket_routes(layers: Sequence[Layer], paths: PathCompiler) -> Iterator[tupl
 def build_settings(site: Site, layers: Sequence[Layer]) -> Settings:
     managed.refuse_misplaced_keys(site, layers)
     environment = child_environment(layers, site)
-    paths = PathCompiler(site, layers)
+    paths = PathCompiler(site, [*layers, *proxy.hiding_layers(layers)])
     sockets = dict(socket_routes(layers, paths))
     guard = Policy(
         paths.policy(environment, list(sockets.values())),
@@ -84,6 +84,7 @@ def build_settings(site: Site, layers: Sequence[Layer]) -> Settings:
         notes=tuple(dict.fromkeys([*managed.overruled(layers), *paths.notes])),
         cache=site.cache,
         presets=implied.preset_names(layers),
+        proxy=proxy.proxy_settings(layers, paths, site.environ),
         accepted_losses=managed.accepted_losses(layers),
         forbidden=managed.forbidden(layers),
     )

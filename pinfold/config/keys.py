@@ -7,13 +7,14 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
+from egress.upstream import parse_proxy
 from fsguard.vetting.check import FORMATS, KEYED_FORMATS
 from pinfold.config.options import MODES
 
 VERSION = 1
-UNSUPPORTED = ("network.upstream", "http", "secrets", "limits")
+UNSUPPORTED = ("limits",)
 ACTIONS = ("allow", "ask", "deny")
-TARGET_KINDS = ("host", "read", "write", "exec")
+TARGET_KINDS = ("host", "read", "write", "exec", "http")
 FORBIDDABLE = ("accept-loss", "learn", "questions", "sockets")
 
 Reader = Callable[[object], Any]
@@ -192,6 +193,45 @@ def expectations(tables: object) -> tuple[Entry, ...]:
     return tuple(entry for table in tables for entry in expectation(table))
 
 
+def tables(name: str, read_table: Callable[[Mapping[str, object]], Iterable[Entry]]) -> Reader:
+    def read(value: object) -> tuple[Entry, ...]:
+        if not isinstance(value, list) or not all(isinstance(table, dict) for table in value):
+            raise mismatch(f"a list of tables, each written [[{name}]]", value)
+        return tuple(entry for table in value for entry in read_table(table))
+
+    return read
+
+
+def request_table(table: Mapping[str, object]) -> Iterable[Entry]:
+    """One entry for each rule. Unless the table only denies, one more denies all that is not listed."""
+    fields = read_fields(table, {"host": word, **dict.fromkeys(ACTIONS, entries())})
+    if "host" not in fields:
+        raise ValueError('a table needs a `host`, as in host = "api.github.com"')
+    if fields.keys() != {"host", "deny"}:
+        yield Entry(fields["host"])
+    for action in ACTIONS:
+        for rule in fields.get(action, ()):
+            yield Entry(fields["host"], rule.reason, ((action, rule.match),))
+
+
+def secret_table(table: Mapping[str, object]) -> Iterable[Entry]:
+    lists = {"hosts": list_of(word), "headers": list_of(word), "command": list_of(string)}
+    fields = read_fields(table, {"env": variable_name, "file": word, "optional": boolean, **lists})
+    if "env" not in fields or "hosts" not in fields:
+        raise ValueError('a table needs `env` and `hosts`, as in env = "TOKEN", hosts = ["api.example.com"]')
+    if empty := [name for name in lists if fields.get(name) == ()]:
+        raise ValueError(f"`{empty[0]}` cannot be an empty list")
+    if "command" in fields and ("file" in fields or "optional" in fields):
+        raise ValueError("`command` goes with neither `file` nor `optional`")
+    return [Entry(fields.pop("env"), "", tuple(sorted(fields.items())))]
+
+
+def upstream_proxy(value: object) -> tuple[Entry, ...]:
+    """The URL may hold a password, so it goes in the reason, which trust neither compares nor shows."""
+    url = string(value)
+    return (Entry(url and str(parse_proxy(url)), url),)
+
+
 def choice(*narrow_to_wide: str) -> Key:
     return Key(one_of(*narrow_to_wide), "setting", narrow_to_wide)
 
@@ -210,6 +250,7 @@ KEYS: dict[str, Key] = {
     "network.sockets": Key(PLAIN, "grant"),
     "network.private": Key(PLAIN, "grant"),
     "network.hosts": Key(pairs(word), "question"),
+    "network.upstream": Key(upstream_proxy, "question"),
     "network.after_secret_read": choice("deny", "ask", "allow"),
     "network.after_secret_read_allow": Key(PLAIN, "grant"),
     "filesystem.read": Key(PLAIN, "grant"),
@@ -224,6 +265,8 @@ KEYS: dict[str, Key] = {
     "env.pass": Key(entries(variable_name), "grant"),
     "env.deny": Key(entries(variable_name), "denial"),
     "env.set": Key(pairs(variable_name), "grant"),
+    "http": Key(tables("http", request_table), "question"),
+    "secrets": Key(tables("secrets", secret_table), "question"),
     "approval.policy": choice("never", "ask"),
     "approval.timeout": Key(duration, "setting"),
     "audit.reads": Key(boolean, "setting", (True, False)),

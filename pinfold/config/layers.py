@@ -139,9 +139,9 @@ def setting(layers: Sequence[Layer], key: str) -> tuple[Any, str]:
 
 
 def vetoes(rules: Sequence[tuple[Layer, Rule]], denies: Callable[[Rule], bool]) -> list[list[Rule]]:
-    """The user's, the managed and final layers' rules, which are judged alone so that no other layer reopens them.
+    """The final, user's and managed rule sets, each judged alone so that no other layer reopens it.
 
-    Flags, and presets that the user named, speak for the user and so can make exceptions to the first.
+    Flags, and presets that the user named, speak for the user and so can make exceptions to that set.
     """
     user = [
         rule

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-from egress.policy import HostPolicy
 from pinfold.config import discovery, implied, trust
 from pinfold.config.build import build_settings
 from pinfold.config.discovery import MANAGED_FILE, Sources
@@ -48,12 +47,12 @@ def load_settings(
     return settings
 
 
-def load_hosts(options: Options, environ: Mapping[str, str], cwd: str) -> HostPolicy:
-    """The host rules alone, for a proxy, which may start in any folder."""
+def load_for_proxy(options: Options, environ: Mapping[str, str], cwd: str, *, ask: bool = True) -> Settings:
+    """A proxy makes nothing writable, and so may start in any folder."""
     sources = discovery.gather(options, environ, cwd)
-    hosts = settings_as_written(sources).hosts
-    trust.require_trust(sources)
-    return hosts
+    settings = settings_as_written(sources)
+    trust.require_trust(sources, ask)
+    return settings
 
 
 def refuse_broad_workspace(sources: Sources, settings: Settings) -> None:

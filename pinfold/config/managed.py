@@ -85,9 +85,9 @@ def refuse_sockets(guard: Policy, layers: Sequence[Layer]) -> None:
         files = guard.files
         alone = [rule for rule in files.rules if rule.source == source]
         hiding = FilePolicy("compat", files.workspace, alone, fold_case=files.fold_case)
-        if (verdict := hiding.decide("read", socket.path)).action == "deny":
+        if hiding.decide("read", socket.path).action == "deny":
             raise PinfoldError(
-                f"{socket.source}: network.sockets: `{socket.text}` is hidden by `{verdict.rule}` in {source}."
+                f"{socket.source}: network.sockets: `{socket.text}` is hidden by {source}. Remove it."
             )
 
 

@@ -1,11 +1,13 @@
 """Puts a question from a person to the same policy functions that a run uses."""
 
 import os
+import re
 import shlex
 import shutil
 from collections.abc import Sequence
 
-from egress.names import join_host_port, normalise, parse_port, split_authority
+from egress.names import join_host_port, normalise, parse_port, split_authority, split_host_port
+from egress.requests import NO_RULES
 from fsguard import launches
 from fsguard.paths import Access
 from fsguard.verdict import Verdict, strictest
@@ -14,9 +16,11 @@ from pinfold.errors import PinfoldError
 
 
 def verdict_on(settings: Settings, kind: str, words: Sequence[str], cwd: str) -> tuple[str, Verdict]:
-    """The target as it was understood, and the verdict. Only a command has more than one word."""
+    """The target as it was understood, and the verdict. A command or request may be several words."""
     if kind == "host":
         target, verdict = on_host(settings, words[0])
+    elif kind == "http":
+        target, verdict = on_request(settings, " ".join(words))
     elif kind == "exec":
         target, verdict = on_command(settings, words, cwd)
     else:
@@ -36,6 +40,21 @@ def on_host(settings: Settings, text: str) -> tuple[str, Verdict]:
     except ValueError as error:
         raise PinfoldError(f"`{text}` is not a host: {error}") from None
     return join_host_port(host, port), Verdict(*settings.hosts.decide(host, port))
+
+
+def on_request(settings: Settings, text: str) -> tuple[str, Verdict]:
+    found = re.fullmatch(r"(?:(\S+) +)?(?:(https?)://)?([^/?#\s]+)(\S*)", text)
+    try:
+        if not found:
+            raise ValueError("write a method and a URL, as in `POST https://api.github.com/gists`")
+        host, port = split_host_port(found[3].rpartition("@")[2], 80 if found[2] == "http" else 443)
+    except ValueError as error:
+        raise PinfoldError(f"`{text}` is not a request: {error}") from None
+    method, path = found[1] or "GET", "/" + found[4].partition("#")[0].removeprefix("/")
+    by_host = Verdict(*settings.hosts.decide(host, port))
+    by_rules = settings.proxy.requests.decide(host, port, method, path)
+    verdict = by_host if by_rules == NO_RULES else strictest(Verdict(*by_rules), by_host)
+    return f"{method} {join_host_port(host, port)}{path.partition('?')[0]}", verdict
 
 
 def on_path(settings: Settings, access: Access, text: str, cwd: str) -> tuple[str, Verdict]:

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from egress.policy import HostPolicy
 from fsguard.policy import Policy
 from fsguard.verdict import Action
+from pinfold.config.proxy import ProxySettings
 
 
 class Approval(NamedTuple):
@@ -43,5 +44,6 @@ class Settings(NamedTuple):
     notes: tuple[str, ...]
     cache: str
     presets: tuple[str, ...]
+    proxy: ProxySettings
     accepted_losses: frozenset[str] = frozenset()
     forbidden: Mapping[str, str] = MappingProxyType({})

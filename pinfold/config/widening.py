@@ -30,6 +30,10 @@ class Statement(NamedTuple):
 
     @property
     def effect(self) -> str:
+        if self.key == "http" and self.entry.detail("deny"):
+            return "denial"
+        if self.key == "http" and self.entry.detail("allow"):
+            return "grant"
         # A vetted write can take the place of a plain denial.
         return "question" if self.entry.detail("vet") else KEYS[self.key].effect
 
@@ -44,7 +48,7 @@ def statements(layers: Sequence[Layer]) -> list[Statement]:
         for key in (key for key in layer.values if KEYS[key].effect != "setting"):
             for entry in layer.entries(key):
                 is_path = key.startswith("filesystem.") or key == "network.sockets"
-                path = entry.match if is_path else entry.detail("path") or "/"
+                path = entry.match if is_path else entry.detail("path") or entry.detail("file") or "/"
                 base = "" if path.startswith(("/", "~")) else layer.base
                 found.append(Statement(key, entry._replace(reason=""), base))
     return list(dict.fromkeys(found))
