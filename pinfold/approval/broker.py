@@ -36,7 +36,8 @@ class Waiting(NamedTuple):
 
 
 def exact_scope(record: Record) -> Scope:
-    return (record.kind, record.target, record.port, record.arguments)
+    request = record.operation if record.kind == "http" else ""
+    return (record.kind, record.target, record.port, record.arguments, request)
 
 
 def session_scope(record: Record) -> Scope:

@@ -58,6 +58,8 @@ def actor(chain: Sequence[Process]) -> str:
 
 
 def wish(record: Record, home: str) -> str:
+    if record.kind == "http":
+        return f"send {quoted(clip(record.operation, 300))} to {quoted(endpoint(record.target, record.port))}"
     if record.kind in HOST_KINDS:
         return f"connect to {quoted(endpoint(record.target, record.port))}"
     if record.kind == "exec":
@@ -91,6 +93,8 @@ def coverage(record: Record) -> str:
     """What a yes for the whole run covers. It must agree with `broker.session_scope`."""
     if record.kind == "write":
         return printable(f"every change that the rule {record.rule} asks about")
+    if record.kind == "http":
+        return "this method and path, with any query or body"
     if record.kind in HOST_KINDS:
         return "this host and port"
     return "this exact command" if record.kind == "exec" else "this path only"

@@ -30,6 +30,8 @@ def subject(record: Record) -> str:
         return OVERFLOW
     if record.kind == "exec":
         return command_line(record)
+    if record.kind == "http":
+        return f"{subject(record._replace(kind='net'))} {record.operation}"
     if record.kind in HOST_KINDS and record.port not in WEB_PORTS:
         return endpoint(record.target, record.port)
     return record.target
@@ -50,8 +52,10 @@ def literal_rule(record: Record) -> str | None:
     that a terminal cannot show, or that the log holds only in part.
     """
     text = subject(record)
-    if record.kind == "http" or text == OVERFLOW or not text.isprintable() or MASK in text or CUT in text:
+    if text == OVERFLOW or not text.isprintable() or MASK in text or CUT in text:
         return None
+    if record.kind == "http":
+        return None if re.search(r"(?i)\*|%2a", text) else text
     if record.kind in HOST_KINDS:
         is_host = re.fullmatch(r"[a-z0-9_][a-z0-9_.-]*|[0-9a-f.]*:[0-9a-f:.]+", record.target)
         return text if is_host else None
@@ -64,7 +68,7 @@ def literal_rule(record: Record) -> str | None:
 def allow_line(record: Record) -> str | None:
     """The command that lifts this denial, safe to paste into a shell."""
     rule = literal_rule(record)
-    if rule is None or record.decision != "deny" or record.final:
+    if rule is None or record.decision != "deny" or record.final or record.kind == "http":
         return None
     option = "" if record.kind in HOST_KINDS else f"--{record.kind} "
     return f"pinfold allow {option}{shlex.quote(rule)}"

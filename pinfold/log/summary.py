@@ -25,9 +25,10 @@ def describe(group: Group) -> list[str]:
     return [heading, f"      {line}"] if line and len(line) <= 400 else [heading]
 
 
-def summarise(log: RunLog) -> str:
+def summarise(log: RunLog, routine: frozenset[str] = frozenset()) -> str:
     """Text for stderr, after `log.close()`. It is empty if nothing was blocked and the log is whole."""
-    groups = sorted(log.denials.all(), key=lambda group: -group.count)
+    notable = (group for group in log.denials.all() if group.latest.target not in routine)
+    groups = sorted(notable, key=lambda group: -group.count)
     lines = []
     if groups:
         total = sum(group.count for group in groups) + log.denials.ungrouped

@@ -28,7 +28,12 @@ class Network:
         self._exposed = exposed
         self._listeners = session.wall.listeners
         self._reporter = Reporter(session)
-        self._egress = Egress(session.hosts, self._reporter)
+        self._egress = Egress(
+            session.hosts,
+            self._reporter,
+            upstream=session.outlet.upstream,
+            inspection=session.outlet.inspection,
+        )
         every = (*exposed, *(listener for group in self._listeners for listener in group))
         self._own_ports = {listener.getsockname()[1] for listener in every}
         self._awaiting_socket: collections.deque[asyncio.Future[list[int]]] = collections.deque()

@@ -18,6 +18,7 @@ from pinfold.log.record import Answer, Record
 from pinfold.log.writer import RunLog
 from pinfold.run import expose, walls
 from pinfold.run.hosts import LiveHosts
+from pinfold.run.outlet import Outlet
 from pinfold.run.records import Recorder
 
 # A command that ends sooner, and makes no connection, never pays for loading the proxy.
@@ -36,6 +37,7 @@ class PolicySource(NamedTuple):
 def can_ask(settings: Settings) -> bool:
     asks_files = any(rule.kind.startswith("ask") for rule in settings.guard.files.rules)
     asks = asks_files or settings.hosts.can_ask or settings.guard.commands.can_ask
+    asks = asks or settings.proxy.requests.can_ask
     return asks and settings.approval.policy == "ask"
 
 
@@ -69,8 +71,15 @@ class Session:
         places.make_private(places.state_folder(environ))
         places.make_private(settings.cache)
         self.wall = walls.open_wall(settings.guard, terminal)
+        try:
+            self.outlet = Outlet(settings, environ)
+            self.outlet.publish(self.wall.publish)
+        except BaseException:
+            self.wall.close()
+            raise
         mirror, self._denials_path = self.wall.publish("denials.jsonl")
-        self.log = RunLog(environ, settings.workspace, task=task, mirror=mirror)
+        secrets = self.outlet.secret_values
+        self.log = RunLog(environ, settings.workspace, task=task, secrets=secrets, mirror=mirror)
         self.broker = Broker(*settings.approval, source.save, home=environ.get("HOME", ""), on_ask=on_ask)
         self._control: ControlServer | None = None
         try:
@@ -85,7 +94,7 @@ class Session:
         port = self.wall.listeners.proxy[0].getsockname()[1]
         return {
             **self.wall.environment,
-            **self.settings.environment,
+            **self.outlet.for_clients(self.settings.environment),
             **proxy_variables(f"http://127.0.0.1:{port}"),
             "PINFOLD_RUN": self.log.run,
             "PINFOLD_DENIALS": self._denials_path,
@@ -139,6 +148,8 @@ class Session:
             self.settings.guard.files.mode,
         ):
             return "the workspace or the mode has changed, which needs a restart"
+        if not self.outlet.update(settings):
+            return self.outlet.NEEDS_RESTART
         self.hosts.hosts, self.hosts.taint = settings.hosts, settings.taint
         self.recorder = Recorder(settings)
         whole = self.wall.update(settings.guard)
