@@ -28,6 +28,14 @@ class Subject(NamedTuple):
     flags: int = 0
 
 
+def _is_open(call: Call, descriptor: int) -> bool:
+    """Not so for O_PATH, whose link in /proc has neither the read nor the write bit."""
+    try:
+        return bool(os.lstat(b"%d/fd/%d" % (call.thread, descriptor)).st_mode & (stat.S_IRUSR | stat.S_IWUSR))
+    except FileNotFoundError:
+        return False
+
+
 class Attributes:
     def __init__(self, resolver: Resolver, rulings: Rulings, vetted: VettedFiles, links: SharedLinks) -> None:
         self._resolver = resolver
@@ -89,9 +97,9 @@ class Attributes:
         if subject.flags & ~(AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH):
             fail(errno.EINVAL)
         if subject.address is None:
-            return self._resolver.descriptor(
-                call, subject.folder if subject.folder >= 0 else fail(errno.EBADF)
-            )
+            if not _is_open(call, subject.folder):
+                fail(errno.EBADF)
+            return self._resolver.descriptor(call, subject.folder)
         path = call.string(subject.address)
         if not path and subject.flags & AT_EMPTY_PATH:
             return self._resolver.descriptor(call, subject.folder)
@@ -108,6 +116,7 @@ class Attributes:
         with self._locate(call, subject) as place:
             place.existing()
             link = place.pin()
+            self._links.recognise(place)
             verdict = self._rulings.on_write(place, is_folder=place.type == stat.S_IFDIR)
             if verdict.vetting and not content:
                 self._vetted.check_upkeep(call, place, verdict)

@@ -80,6 +80,7 @@ class Entries:
             else self._resolver.locate(call, old_folder, old, bool(flags & AT_SYMLINK_FOLLOW))
         ) as source:
             source.existing()
+            self._links.recognise(source)
             with self._resolver.entry(call, folder, call.string(address)) as place:
                 _check_vacant(place)
                 self._check_same_mount(source, place)
@@ -90,8 +91,8 @@ class Entries:
                 self._rulings.check(call, "read", source.path, self._rulings.on_read(source))
                 if source.type == stat.S_IFLNK:
                     self._check_detour(call, place)
-                self._links.before_link(source.existing())
                 kernel.syscall("linkat", AT_FDCWD, pinned, place.descriptor, place.name, AT_SYMLINK_FOLLOW)
+                self._links.linked(source.existing())
                 return self._done(call, place, verdict)
 
     def unlink(self, call: Call, folder: int, address: int, flags: int) -> int:
@@ -99,13 +100,19 @@ class Entries:
             fail(errno.EINVAL)
         with self._resolver.entry(call, folder, call.string(address)) as place:
             # Where the name is of the wrong type, the kernel has the exact error, and removes nothing.
+            # The host could change that type, so the kernel is asked only about a name that may go.
             fitting = place.name not in _DOTS and (place.type == stat.S_IFDIR) == bool(flags)
             if place.status is None:
                 fail(errno.ENOENT)
-            if not fitting and place.name not in _DOTS:
+            if (
+                not fitting
+                and place.name not in _DOTS
+                and self._rulings.on_write(place, is_folder=bool(flags)).action != "allow"
+            ):
                 fail(errno.ENOTDIR if flags else errno.EISDIR)
             verdict = self._check_departure(call, place) if fitting else None
             kernel.syscall("unlinkat", place.descriptor, place.entry, flags)
+            self._forget(place.status)
             return self._done(call, place, verdict) if verdict else 0
 
     def rename(
@@ -131,10 +138,13 @@ class Entries:
                         self._rulings.refuse(call, "write", place.path, verdict)
             if arrival.vetting:
                 self._vetted.land_file(call, source, place, arrival)
+                self._links.unlinked(source.status)
             else:
                 kernel.syscall(
                     "renameat2", source.descriptor, source.entry, place.descriptor, place.entry, flags
                 )
+                if place.status and not flags and place.path != source.path:
+                    self._forget(place.status)
             self._done(call, source, departure)
             return self._done(call, place, arrival)
 
@@ -177,6 +187,10 @@ class Entries:
             if found := changes.moved_contents(rulings.policy.files, source.path, place.path, _listing):
                 rulings.refuse(call, "read" if found[0] == "read" else "write", found[1], found[2])
         return departure, arrival
+
+    def _forget(self, removed: os.stat_result) -> None:
+        self._links.unlinked(removed)
+        self._vetted.unlinked(removed)
 
     def _done(self, call: Call, place: Place, verdict: Verdict) -> int:
         self._rulings.note(call, "write", place.path, verdict)

@@ -17,6 +17,7 @@ from fsguard.verdict import Verdict
 from fsguard.vetting import check, gitplaces
 
 _MOST_DRAFTS = 256
+_DELETED = b" (deleted)"
 _SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK
 
 
@@ -68,9 +69,20 @@ class SharedLinks:
         self._resolver = resolver
         self._own: set[tuple[int, int]] = set()
 
-    def before_link(self, status: os.stat_result) -> None:
-        if status.st_nlink <= 1:
-            self._own.add(identity(status))
+    def linked(self, before: os.stat_result) -> None:
+        if before.st_nlink <= 1:
+            self._own.add(identity(before))
+
+    def unlinked(self, before: os.stat_result) -> None:
+        """Inode numbers are used again, perhaps by a file that the host goes on to link."""
+        if before.st_nlink <= 1:
+            self._own.discard(identity(before))
+
+    def recognise(self, place: Place) -> None:
+        """An open file that has lost the name it was opened by looks foreign, unless this run linked it."""
+        own = place.foreign and place.status and identity(place.status) in self._own
+        if own and place.path.endswith(_DELETED):
+            place.path, place.foreign = place.path.removesuffix(_DELETED), False
 
     def separate(self, call: Call, place: Place) -> None:
         """Give the name a copy of its own before it is changed. The place then refers to that copy."""
@@ -115,10 +127,15 @@ class VettedFiles:
         if identity(place.existing()) not in self._made:
             self._vet(call, place, verdict, None)
 
+    def unlinked(self, before: os.stat_result) -> None:
+        self._made.discard(identity(before))
+
     def land_file(self, call: Call, source: Place, destination: Place, verdict: Verdict) -> None:
         """A rename. The tree may still hold the source open, so the file that lands is a copy."""
         if source.type != stat.S_IFREG:
             self._rulings.refuse(call, "write", destination.path, verdict)
+        if destination.status and identity(destination.status) == identity(source.existing()):
+            return  # The kernel leaves two names of one file as they are.
         self._land(call, destination, verdict, _content(source) or b"", source.existing().st_mode)
         os.unlink(source.name, dir_fd=source.descriptor)
 
@@ -129,6 +146,9 @@ class VettedFiles:
         assert verdict.vetting
         if place.status and verdict.vetting.format.startswith("git-"):
             self.check_upkeep(call, place, verdict)
+        # A draft can be read, whatever it was opened for.
+        if place.status and not flags & os.O_TRUNC:
+            self._rulings.check(call, "read", place.path, self._rulings.on_read(place))
         free = (slot for slot in DRAFT_SLOTS if not os.path.lexists(b"%d/fd/%d" % (call.thread, slot)))
         slot = next(free, None) or fail(errno.EMFILE)
         old = b"" if flags & os.O_TRUNC else _content(place) or b""
@@ -144,8 +164,10 @@ class VettedFiles:
 
     def close(self, call: Call, slot: int) -> Outcome:
         """Continuing is safe: a `close` reads no memory, and changes no file."""
-        with self._resolver.descriptor(call, slot) as closing:
-            draft = self._drafts.pop(identity(closing.existing()), None)
+        try:
+            draft = self._drafts.pop(identity(os.stat(b"%d/fd/%d" % (call.thread, slot))), None)
+        except OSError:
+            draft = None  # Any other file can have this number too, and must close as usual.
         if draft:
             with (
                 open(draft.descriptor, "rb") as file,

@@ -6,7 +6,7 @@ makes the call again. Performing it twice would turn a `mkdir` that worked into 
 
 import os
 
-from fsguard.linux.gate.call import Call, Opened
+from fsguard.linux.gate.call import PAGE, Call, Opened
 
 _MOST_KEPT = 64
 _Key = tuple[int, str, tuple[int, ...]]
@@ -21,8 +21,9 @@ def _discard(outcome: int | Opened) -> None:
         os.close(outcome.descriptor)
 
 
-def _up_to_end(data: bytes) -> bytes:
-    return data.partition(b"\0")[0]
+def _meant(address: int, data: bytes) -> bytes:
+    """A string is copied up to the end of its page, and what follows its NUL is no part of the call."""
+    return data if (address + len(data)) % PAGE else data.partition(b"\0")[0]
 
 
 class Replays:
@@ -44,7 +45,8 @@ class Replays:
             return None
         earlier, outcome = self._kept[_key(call)]
         same = all(
-            _up_to_end(call.memory(*span)) == _up_to_end(data) for span, data in earlier.copies.items()
+            _meant(address, call.memory(address, size)) == _meant(address, data)
+            for (address, size), data in earlier.copies.items()
         )
         del self._kept[_key(call)]
         if same:

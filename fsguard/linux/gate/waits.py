@@ -25,6 +25,8 @@ class Waits:
     def __init__(self) -> None:
         self._held: dict[int, tuple[Call, tuple[str, bytes]]] = {}
         self._workers: dict[threading.Thread, Call] = {}
+        # A worker leaves `_workers` under this lock, for signalling a thread that has ended is undefined.
+        self._lock = threading.Lock()
         self._count = 0
 
     def __bool__(self) -> bool:
@@ -56,14 +58,22 @@ class Waits:
             except OSError as error:
                 outcome = -_ERESTARTSYS if error.errno == errno.EINTR else -(error.errno or errno.EIO)
             signal.pthread_sigmask(signal.SIG_BLOCK, [INTERRUPT])
+            with self._lock:
+                del self._workers[worker]
             for descriptor in owned:
                 os.close(descriptor)
             if not call.answer(outcome) and isinstance(outcome, Opened):
                 os.close(outcome.descriptor)
 
         worker = threading.Thread(target=run, daemon=True)
-        worker.start()
-        self._workers[worker] = call
+        with self._lock:
+            try:
+                worker.start()
+            except RuntimeError:
+                for descriptor in owned:
+                    os.close(descriptor)
+                return -errno.ENOMEM
+            self._workers[worker] = call
         return Reply.LATER
 
     def review(self) -> None:
@@ -72,8 +82,7 @@ class Waits:
             if _must_stop_waiting(call):
                 del self._held[number]
                 call.answer(-_ERESTARTSYS)
-        for worker, call in list(self._workers.items()):
-            if not worker.is_alive():
-                del self._workers[worker]
-            elif _must_stop_waiting(call) and worker.ident:
-                signal.pthread_kill(worker.ident, INTERRUPT)
+        with self._lock:
+            for worker, call in self._workers.items():
+                if worker.ident and _must_stop_waiting(call):
+                    signal.pthread_kill(worker.ident, INTERRUPT)
