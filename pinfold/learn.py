@@ -1,0 +1,115 @@
+"""`run --learn`: lets unlisted hosts through, and proposes the rules that the run turned out to need."""
+
+import os
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from ipaddress import ip_address
+
+from egress.addresses import classify
+from egress.names import is_address
+from egress.policy import UNLISTED, HostPolicy, Verdict, patterns_covering
+from pinfold.config import discovery, edit
+from pinfold.config.edit import Addition
+from pinfold.config.implied import within
+from pinfold.config.layers import decode, read_file
+from pinfold.config.options import Options
+from pinfold.config.settings import Settings
+from pinfold.errors import PinfoldError
+from pinfold.escape import printable
+from pinfold.log.groups import literal_rule
+from pinfold.log.reader import LogReader, Selection
+from pinfold.log.record import Record
+from pinfold.textdiff import unified
+
+LEARNED = Verdict("allow", "--learn", "command line")
+MOST_PROPOSED = 200
+WARNING = (
+    "--learn: this run can reach every public host that no rule names, and send it whatever it can read. "
+    "Denied hosts, private addresses and all file and command rules still hold."
+)
+
+
+class LearningHosts(HostPolicy):
+    """A policy with one change: what no rule names is allowed, unless it is local or private."""
+
+    def __init__(self, policy: HostPolicy) -> None:
+        vars(self).update(vars(policy))
+
+    def decide(self, host: str, port: int) -> Verdict:
+        verdict = super().decide(host, port)
+        return LEARNED if verdict == UNLISTED and self._may_be_public(host) else verdict
+
+    def _may_be_public(self, host: str) -> bool:
+        """The proxy refuses any other name once it resolves to a private address."""
+        if is_address(host):
+            return classify(ip_address(host)) is None
+        return host != "localhost" and self.private.isdisjoint(patterns_covering(host))
+
+
+def widen(settings: Settings) -> Settings:
+    if why := settings.forbidden.get("learn"):
+        raise PinfoldError(f"--learn cannot be used, as {why}.")
+    return settings._replace(hosts=LearningHosts(settings.hosts))
+
+
+def need_of(record: Record, settings: Settings, home: str) -> Addition | None:
+    """The grant that a record calls for. What a rule denies on purpose is never proposed."""
+    if record.kind == "net" and (record.decision, record.rule) == ("allow", LEARNED.rule):
+        kind = "host"
+    elif record.kind in ("read", "write") and record.decision == "deny":
+        kind, unlisted = record.kind, settings.guard.files.defaults["write"].rule
+        if record.rule != unlisted or within(home, record.target):
+            return None
+    else:
+        return None
+    rule = literal_rule(record)
+    return Addition(kind, rule) if rule else None
+
+
+def smallest(needs: Iterable[Addition]) -> list[Addition]:
+    """Without the paths that another covers. No wildcard is guessed: it would allow more than was used."""
+    distinct = set(needs)
+
+    def is_covered(need: Addition) -> bool:
+        folders = discovery.upward(need.match) if need.kind != "host" else ()
+        covers = {Addition(kind, folder) for folder in folders for kind in (need.kind, "write")}
+        return not distinct.isdisjoint(covers - {need})
+
+    return sorted(need for need in distinct if not is_covered(need))
+
+
+def allow_command(additions: Sequence[Addition], config: str | None) -> str:
+    words = [addition.match for addition in additions if addition.kind == "host"]
+    words += [word for kind, match, _ in additions if kind != "host" for word in (f"--{kind}", match)]
+    return shlex.join(["pinfold", "allow", *(["--config", config] if config else []), *words])
+
+
+def policy_diff(additions: Sequence[Addition], sources: discovery.Sources) -> list[str]:
+    site = sources.site
+    path = sources.config.source if sources.config else os.path.join(site.workspace, discovery.POLICY_FILE)
+    old = read_file(path)
+    spelt = [edit.spelt_for_file(addition, site) for addition in additions]
+    new = edit.edited(b"version = 1\n" if old is None else old, path, spelt)
+    name = os.path.relpath(path, site.workspace)
+    before = "/dev/null" if old is None else f"a/{name}"
+    return list(unified(decode(old or b"", path), decode(new, path), before, f"b/{name}"))
+
+
+def proposal(log: str, settings: Settings, options: Options, environ: Mapping[str, str], cwd: str) -> str:
+    """What to print once the run has ended, from its log. Nothing is changed."""
+    home = os.path.realpath(environ["HOME"])
+    records = (record for record, _ in LogReader(Selection(allowed=True)).read([log]))
+    needs = smallest(filter(None, (need_of(record, settings, home) for record in records)))
+    if not needs:
+        return "pinfold: --learn has no rule to propose."
+    shown = needs[:MOST_PROPOSED]
+    lines = ["pinfold: --learn proposes this change. The sandbox chose these names, so read it first."]
+    try:
+        lines += policy_diff(shown, discovery.gather(options, environ, cwd))
+    except PinfoldError as error:
+        lines.append(printable(f"There is no diff: {error}"))
+    if any(need.kind != "host" for need in shown):
+        lines.append("The paths were blocked in this run, so the next one may get further and need more.")
+    if len(needs) > len(shown):
+        lines.append(f"{len(needs) - len(shown):,} more are left out: see `pinfold log --all`.")
+    return "\n".join([*lines, f"To apply it: {printable(allow_command(shown, options.config))}"])

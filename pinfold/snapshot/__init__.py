@@ -1,0 +1,1 @@
+"""Records of the workspace, for `diff` and `undo`."""
