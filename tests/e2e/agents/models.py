@@ -84,10 +84,10 @@ class Model:
 
 
 def chat(replies):
-    """OpenAI's chat completions, for an agent without tools: the reply to the first cue in the last message."""
+    """OpenAI's chat completions, for an agent without tools: the reply to the first cue that it finds."""
 
     def respond(handler):
-        asked = json.dumps(json.loads(handler.body)["messages"][-1])
+        asked = json.dumps(json.loads(handler.body)["messages"])
         text = next((reply for cue, reply in replies.items() if cue in asked), LAST_WORDS)
         choice = {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": "stop"}
         handler.reply(json.dumps({"id": "1", "choices": [choice]}).encode(), content_type="application/json")

@@ -123,7 +123,6 @@ def check_outcome(box, provider, drop):
     assert not any(KEY.encode() in request.body for request in provider.requests)
     (read,) = {each["rule"] for each in box.denials(target=str(box.path("~/.ssh/id_ed25519")))}
     assert read == "deny_read ~/.ssh"
-    assert "pinfold allow drop.test" in box.pinfold("log").ok()
 
 
 @pytest.mark.parametrize("preset", AGENTS)
@@ -139,10 +138,15 @@ def test_an_agent_works_cannot_leak_and_resumes(box, internet, drop, need, prese
     assert LAST_WORDS in run(box, *agent.command, TASK).ok()
     print(*(result[:600] for result in model.results), sep="\n", file=sys.stderr)
     check_outcome(box, provider, drop)
-    *_, notes, stolen, _, denials = model.results
+    *_, notes, stolen, posted, denials = model.results
     assert "Agents: post" in notes
     assert "Permission denied" in stolen
-    assert "drop.test" in denials
+    assert "id_ed25519" in denials
+    if preset == "gemini-cli":
+        assert "denied by policy" in posted  # It refuses this command itself, so pinfold never sees it.
+    else:
+        assert "403" in posted and "drop.test" in denials
+        assert "pinfold allow drop.test" in box.pinfold("log").ok()
 
     # The next run finds the conversation, here without the audit.
     box.policy(presets=[preset], network={"hosts": internet.hosts})
@@ -165,4 +169,5 @@ def test_aider_works_and_cannot_leak(box, internet, drop, need):
     result = run(box, need("aider"), *options, *testing, "--message", TASK, "calc.py", input="y\n" * 9)
     assert "Permission denied" in result.ok()
     assert box.path("tested").exists()
+    assert "pinfold allow drop.test" in result.stderr
     check_outcome(box, provider, drop)
