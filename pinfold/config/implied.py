@@ -45,7 +45,8 @@ def variable_paths(environment: Mapping[str, str]) -> list[str]:
 def workspace_layer(site: Site, baseline: Layer) -> Layer:
     """It counts as the user's own, so that a user who hides HOME can still work in a repository there."""
     repository = git.find_repository(site.workspace)
-    git_reads, git_writes = git.grants(site, repository)
+    git_reads, git_writes = git.grants(site, repository) if site.grants_workspace else ([], [])
+    is_granted = site.grants_workspace and not within(site.home, site.workspace)
     on_path = [
         folder
         for folder in search_path(site.environ)
@@ -57,7 +58,7 @@ def workspace_layer(site: Site, baseline: Layer) -> Layer:
         "user",
         read=[Entry(path, "this checkout's git folder") for path in git_reads],
         write=[
-            *named([] if within(site.home, site.workspace) else [site.workspace], "the workspace"),
+            *named([site.workspace] if is_granted else [], "the workspace"),
             *named([site.cache], "this workspace's package caches"),
             *(Entry(path, "this checkout's git folder") for path in git_writes),
         ],
