@@ -11,6 +11,7 @@ from egress.policy import UNLISTED, Verdict
 from egress.refusals import built_in
 from egress.requests import MAX_PATH_LENGTH, NO_RULES, RequestPolicy
 
+HEADER_NAME = rb"[\w!#$%&'*+.^`|~-]+"
 # Frameworks let these replace the method or the path that the rules saw.
 OVERRIDES = (
     b"x-http-method",
@@ -37,6 +38,8 @@ def request_verdict(
 ) -> Verdict:
     if re.search(r"[\0- \x7f]", method + path) or any(re.search(rb"[\0\r\n]", value) for _, value in headers):
         return built_in("malformed request", "it holds a control character")
+    if not all(re.fullmatch(HEADER_NAME, name) for name, _ in headers):
+        return built_in("malformed request", "a header's name is invalid")
     if method.upper() == "CONNECT":
         return built_in("not inspectable", "CONNECT would open a tunnel inside an inspected host")
     verdict = requests.decide(target.host, target.port, method, path)

@@ -3,14 +3,24 @@
 import asyncio
 import contextlib
 import logging
+import re
 from collections.abc import Iterator
 from typing import Any
 
+from h11._receivebuffer import ReceiveBuffer
 from mitmproxy.connection import Connection
 from mitmproxy.proxy import commands, events, layer
 from mitmproxy.proxy.context import Context
 from mitmproxy.proxy.layers import ClientTLSLayer, ServerTLSLayer
-from mitmproxy.proxy.layers.http import HttpLayer, HTTPMode, HttpStream, RequestData, ResponseProtocolError
+from mitmproxy.proxy.layers.http import (
+    Http1Client,
+    HttpLayer,
+    HTTPMode,
+    HttpStream,
+    RequestData,
+    RequestHeaders,
+    ResponseProtocolError,
+)
 from mitmproxy.proxy.mode_specs import ProxyMode
 from mitmproxy.proxy.server import LiveConnectionHandler
 
@@ -18,6 +28,29 @@ from egress.mitm.hooks import HTTP1, REFUSED, Hooks, Uninspectable
 
 PAUSE_BYTES = 1 << 20
 MOST_BYTES = 64 << 20
+INTERIM = rb"HTTP/1\.[01] (?!101)1\d\d\b"
+
+
+class FinalResponses(ReceiveBuffer):
+    """In HTTP/1, mitmproxy takes an interim response for the final one and fails on trailers. Skip both."""
+
+    def __init__(self, parser: Http1Client) -> None:
+        super().__init__()
+        self.parser = parser
+
+    def maybe_extract_lines(self) -> list[bytearray] | None:
+        lines = super().maybe_extract_lines()
+        if lines and self.parser.response:
+            return []
+        while lines and re.match(INTERIM, lines[0]):
+            lines = super().maybe_extract_lines()
+        return lines
+
+
+def innermost(parser: Any) -> Any:
+    while child := getattr(parser, "child_layer", None):
+        parser = child
+    return parser
 
 
 class GuardedHttp(HttpLayer):
@@ -35,14 +68,14 @@ class GuardedHttp(HttpLayer):
             if isinstance(event, ResponseProtocolError) and event.message not in self.hooks.connection_errors:
                 # Its error page quotes what the server sent, which may echo a secret.
                 event.message = "the server's response was broken or cut short"
+        elif isinstance(event, RequestHeaders) and isinstance(parser := innermost(child), Http1Client):
+            parser.buf = FinalResponses(parser)
         yield from super().event_to_child(child, event)
 
     def parsers(self) -> Iterator[tuple[bool, Any]]:
         """The HTTP/1 or HTTP/2 layer of each connection, and whether that is the client's."""
         for connection, parser in self.connections.items():
-            while child := getattr(parser, "child_layer", None):
-                parser = child
-            yield connection is self.context.client, parser
+            yield connection is self.context.client, innermost(parser)
 
     def unparsed(self) -> int:
         return sum(len(getattr(parser, "buf", b"")) for _, parser in self.parsers())

@@ -12,6 +12,7 @@ from dnslib import DNSRecord
 from egress.events import Route
 from egress.names import join_host_port
 from egress.policy import HostPolicy, parse_rule
+from egress.requests import RequestTable, parse_inspected_host, parse_request_rule
 from egress.server import Egress
 from tests.egress.servers import read_exactly, read_until
 
@@ -28,6 +29,12 @@ def rules(allow=(), ask=(), deny=(), **options):
 
 def policy(allow=(), ask=(), deny=(), fixed=FIXED, **options):
     return HostPolicy(rules(allow, ask, deny), fixed=fixed, **options)
+
+
+def table(host="ok.test", allow=(), ask=(), deny=(), complete=True):
+    listed = {"allow": allow, "ask": ask, "deny": deny}
+    parsed = [parse_request_rule(text, action, "test.toml") for action in listed for text in listed[action]]
+    return RequestTable(parse_inspected_host(host, "test.toml"), tuple(parsed), complete)
 
 
 def eventually(condition):
