@@ -6,10 +6,12 @@ import os
 import re
 import textwrap
 
+from pinfold.cli import complain
 from pinfold.config import discovery, edit, git, implied, trust
 from pinfold.config.discovery import POLICY_FILE, Site
 from pinfold.config.load import settings_as_written
-from pinfold.config.options import Options
+from pinfold.config.options import Options, read_srt_file
+from pinfold.config.srt.conversion import convert
 from pinfold.errors import PinfoldError
 from pinfold.escape import printable
 
@@ -63,6 +65,7 @@ allow = []
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--preset", metavar="NAME", action="append", default=[], help="add this preset too")
+    parser.add_argument("--from-srt", metavar="FILE", help="convert this JSON file of srt's settings")
 
 
 def detected_presets(site: Site) -> list[str]:
@@ -95,13 +98,20 @@ def main(arguments: argparse.Namespace) -> int:
                 raise PinfoldError(f"{site.workspace}/{POLICY_FILE} exists. Edit it, or use `pinfold allow`.")
             site = site._replace(workspace=checkout)
         edit.refuse_broad_folder(site)
-        presets, content = first_policy(site, arguments.preset)
+        notes: tuple[str, ...] = ()
+        if arguments.from_srt is None:
+            presets, content = first_policy(site, arguments.preset)
+        else:
+            presets, file = arguments.preset, read_srt_file(arguments.from_srt)
+            content, notes = convert(file, sources._replace(site=site), presets)
         # A sandbox.local.toml that lies here already is left out, so that it is not trusted unseen.
         sources = sources._replace(site=site, files={POLICY_FILE: content})
         settings_as_written(sources)
         path = os.path.join(site.workspace, POLICY_FILE)
         edit.save(path, content)
         trust.record_trust(sources)
+    for note in notes:
+        complain(note)
     print(printable(f"Wrote and trusted {path}. Presets: {', '.join(presets) or 'none'}."))
     print("Next: `pinfold run -- AGENT`, with your agent's preset in that list.")
     return 0

@@ -71,11 +71,12 @@ def summary(settings: Settings) -> dict[str, Any]:
     }
 
 
-def lines(settings: Settings) -> Iterator[str]:
+def lines(settings: Settings, with_baseline: bool = True) -> Iterator[str]:
     for name, value in summary(settings).items():
         if value not in ([], {}, None):
             yield f"{name} = {json.dumps(value, ensure_ascii=False)}"
-    by_key = sorted(rules(settings), key=lambda rule: rule["key"])
+    shown = (rule for rule in rules(settings) if with_baseline or rule["source"] != "baseline")
+    by_key = sorted(shown, key=lambda rule: rule["key"])
     for key, group in itertools.groupby(by_key, key=lambda rule: rule["key"]):
         yield from ("", key)
         for rule in group:

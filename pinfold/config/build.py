@@ -1,5 +1,6 @@
 """Compiles a stack of layers into the settings of a run. Trust is not its concern."""
 
+import os
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -13,6 +14,7 @@ from pinfold.config.environment import child_environment
 from pinfold.config.filesystem import PathCompiler
 from pinfold.config.keys import Entry
 from pinfold.config.layers import Layer, compile_entries, setting, vetoes, without_answered
+from pinfold.config.limits import smallest
 from pinfold.config.patterns import Route
 from pinfold.config.settings import Settings
 
@@ -61,8 +63,23 @@ def socket_routes(layers: Sequence[Layer], paths: PathCompiler) -> Iterator[tupl
     return (found for _, found in compile_entries(layers, "network.sockets", build) if found)
 
 
+def routine_targets(layers: Sequence[Layer], paths: PathCompiler) -> frozenset[str]:
+    def target(layer: Layer, entry: Entry) -> str | None:
+        if "/" not in entry.match:
+            return entry.match.lower()
+        route = paths.route(layer, "audit.routine", entry.match, grants=True)
+        return os.fsdecode(globs.base(route.target)[0]) if route else None
+
+    return frozenset(found for _, found in compile_entries(layers, "audit.routine", target) if found)
+
+
+def matches(layers: Sequence[Layer], key: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(entry.match for layer in layers for entry in layer.entries(key)))
+
+
 def build_settings(site: Site, layers: Sequence[Layer]) -> Settings:
     managed.refuse_misplaced_keys(site, layers)
+    managed.refuse_forbidden_keys(layers)
     environment = child_environment(layers, site)
     paths = PathCompiler(site, [*layers, *proxy.hiding_layers(layers)])
     sockets = dict(socket_routes(layers, paths))
@@ -72,8 +89,11 @@ def build_settings(site: Site, layers: Sequence[Layer]) -> Settings:
         tuple(sockets),
         setting(layers, "audit.reads")[0],
     )
-    managed.refuse_sockets(guard, layers)
-    return Settings(
+        snapshot=setting(layers, "snapshot.enabled")[0],
+        snapshot_include=matches(layers, "snapshot.include"),
+    settings = Settings(
+        limits=smallest(layers),
+        collectors=matches(layers, "audit.otlp"),
         workspace=site.workspace,
         hosts=managed.with_ceiling(network.host_policy(layers), layers),
         guard=guard,
@@ -84,7 +104,11 @@ def build_settings(site: Site, layers: Sequence[Layer]) -> Settings:
         notes=tuple(dict.fromkeys([*managed.overruled(layers), *paths.notes])),
         cache=site.cache,
         presets=implied.preset_names(layers),
+        routine=routine_targets(layers, paths),
         proxy=proxy.proxy_settings(layers, paths, site.environ),
-        accepted_losses=managed.accepted_losses(layers),
+        macos_allow=frozenset(matches(layers, "macos.allow")),
+        accepted_losses=frozenset(matches(layers, "wall.accept")),
         forbidden=managed.forbidden(layers),
     )
+    managed.refuse_detours(settings, layers)
+    return settings

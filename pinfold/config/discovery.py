@@ -29,7 +29,10 @@ class Site(NamedTuple):
 
 
 class Sources(NamedTuple):
-    """`files` holds the repository's policy files by name. It is empty where `config` stands in for them."""
+    """`files` holds the repository's policy files by name. It is empty where `config` stands in for them.
+
+    `further` layers, which come from srt's settings, follow the repository's.
+    """
 
     site: Site
     user: Layer
@@ -37,6 +40,8 @@ class Sources(NamedTuple):
     config: Layer | None
     flags: Layer
     managed: Layer
+    further: tuple[Layer, ...] = ()
+    notes: tuple[str, ...] = ()
 
 
 def upward(folder: str) -> Iterator[str]:
@@ -75,6 +80,8 @@ def optional_layer(path: str, owner: Owner, base: str) -> Layer:
 def named_layer(path: str, base: str) -> Layer:
     if (data := read_file(path)) is None:
         raise PinfoldError(f"{path}: there is no such policy file. Check the path given to --config.")
+    if data.lstrip().startswith(b"{"):
+        raise PinfoldError(f"{path} is JSON, not TOML. If it holds srt's settings, name it with --settings.")
     return Layer(path, "repo", base, parse(data, path))
 
 
@@ -96,13 +103,13 @@ def flags_layer(options: Options, cwd: str) -> Layer:
 def gather(options: Options, environ: Mapping[str, str], cwd: str, managed: str = MANAGED_FILE) -> Sources:
     site = find_site(environ, cwd)
     config, files = None, {}
-    if options.config is None:
+    if options.config is not None:
+        config = named_layer(os.path.join(site.cwd, options.config), site.workspace)
+    elif options.srt is None:
         for name in (POLICY_FILE, LOCAL_FILE):
             if (data := read_file(os.path.join(site.workspace, name))) is not None:
                 files[name] = data
-    else:
-        config = named_layer(os.path.join(site.cwd, options.config), site.workspace)
-    return Sources(
+    sources = Sources(
         site,
         optional_layer(os.path.join(user_folder(environ), "config.toml"), "user", site.workspace),
         files,
@@ -110,6 +117,11 @@ def gather(options: Options, environ: Mapping[str, str], cwd: str, managed: str 
         flags_layer(options, site.cwd),
         optional_layer(managed, "managed", site.workspace),
     )
+    if options.srt is None and options.srt_update is None:
+        return sources
+    from pinfold.config.srt.layers import with_srt
+
+    return with_srt(sources, options)
 
 
 def repo_layers(folder: str, files: Mapping[str, bytes]) -> list[Layer]:

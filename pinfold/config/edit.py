@@ -33,6 +33,7 @@ KEYS = {
     "write": ("filesystem.write", "filesystem.ask_write", "filesystem.deny_write"),
     "exec": ("commands.allow", "commands.ask", "commands.deny"),
     "socket": ("network.sockets", "", ""),
+    "http": ("http.allow", "", "http.deny"),
 }
 PATH_KINDS = ("read", "write", "socket")
 
@@ -96,6 +97,10 @@ def position(document: Mapping[str, Any], key: str, match: str) -> int | None:
 
 def insert(document: Any, addition: Addition) -> None:
     section, _, name = addition.key.partition(".")
+    if addition.kind == "http":
+        host, _, request = addition.match.partition(" ")
+        document.setdefault("http", tomlkit.aot()).append({"host": host, name: [request]})
+        return
     question = KEYS[addition.kind][1]
     if (index := position(document, question, addition.match)) is not None and not addition.denies:
         del document[section][question.partition(".")[2]][index]
@@ -127,6 +132,9 @@ def verdict_after(settings: Settings, site: Site, addition: Addition) -> Verdict
     """The verdict on something that the new rule covers. There is none to give for a glob."""
     if addition.kind == "exec":
         return queries.on_command(settings, [addition.match], site.cwd)[1]
+    if addition.kind == "http":
+        host, method, target = addition.match.split(" ", 2)
+        return queries.on_request(settings, f"{method} {host}{target}")[1]
     if addition.kind == "host":
         rule = parse_rule(addition.match, "allow", "")
         host = rule.host.replace("*", "any").partition("/")[0]
@@ -226,8 +234,9 @@ def save_answer(
     options: Options, environ: Mapping[str, str], cwd: str, action: str, kind: str, rule: str
 ) -> None:
     """Keep a lasting answer in the local policy. `kind` is that of a log record."""
-    if options.config:
-        raise PinfoldError("this run takes its policy from --config, and so does not read a local one.")
+    if options.config or options.srt:
+        flag = "--config" if options.config else "--settings"
+        raise PinfoldError(f"this run takes its policy from {flag}, and so does not read a local one.")
     addition = Addition("host" if kind in ("net", "dns") else kind, rule, denies=action == "deny")
     edit = add_rules([addition], environ, cwd, local=True)
     if edit.untrusted:

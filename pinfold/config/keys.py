@@ -9,13 +9,13 @@ from typing import Any, Literal, NamedTuple
 
 from egress.upstream import parse_proxy
 from fsguard.vetting.check import FORMATS, KEYED_FORMATS
+from pinfold.config.limits import read_count, read_size
 from pinfold.config.options import MODES
 
 VERSION = 1
-UNSUPPORTED = ("limits",)
 ACTIONS = ("allow", "ask", "deny")
 TARGET_KINDS = ("host", "read", "write", "exec", "http")
-FORBIDDABLE = ("accept-loss", "learn", "questions", "sockets")
+FORBIDDABLE = ("accept-loss", "learn", "macos-allow", "questions", "sockets")
 
 Reader = Callable[[object], Any]
 
@@ -47,9 +47,10 @@ class Key(NamedTuple):
 def suggest(word: str, choices: Iterable[str]) -> str:
     import difflib
 
-    listed = sorted(choices)
-    nearest = difflib.get_close_matches(word.lower(), listed, n=1)
-    return f"Did you mean `{nearest[0]}`?" if nearest else f"The choices are: {', '.join(listed)}."
+    listed = {choice.lower(): choice for choice in sorted(choices)}
+    if nearest := difflib.get_close_matches(word.lower(), listed, n=1):
+        return f"Did you mean `{listed[nearest[0]]}`?"
+    return f"The choices are: {', '.join(listed.values())}."
 
 
 def mismatch(wanted: str, value: object) -> ValueError:
@@ -99,6 +100,12 @@ def port(value: object) -> str:
     if type(value) is not int or not 0 < value < 65536:
         raise mismatch("a port from 1 to 65535, without quotes", value)
     return str(value)
+
+
+def collector(value: object) -> str:
+    if not re.fullmatch(r"https?://[^/@?#\s]+(/[^?#\s]*)?", url := string(value)):
+        raise ValueError('expected a URL with no password or query, such as "http://collector.example:4318"')
+    return url
 
 
 def variable_name(value: object) -> str:
@@ -269,7 +276,17 @@ KEYS: dict[str, Key] = {
     "secrets": Key(tables("secrets", secret_table), "question"),
     "approval.policy": choice("never", "ask"),
     "approval.timeout": Key(duration, "setting"),
+    "limits.time": Key(duration, "setting"),
+    "limits.cpu": Key(duration, "setting"),
+    "limits.memory": Key(read_size, "setting"),
+    "limits.processes": Key(read_count, "setting"),
+    "limits.file_size": Key(read_size, "setting"),
+    "snapshot.enabled": Key(boolean, "setting", (True, False)),
+    "snapshot.include": Key(PLAIN, "denial"),
     "audit.reads": Key(boolean, "setting", (True, False)),
+    "audit.otlp": Key(entries(collector), "question"),
+    "audit.routine": Key(PLAIN, "grant"),
+    "macos.allow": Key(entries(one_of("browser", "keychain", "nested-repositories", "trustd")), "grant"),
     "wall.accept": Key(PLAIN, "grant", only="user"),
     "managed.hosts": Key(PLAIN, "grant", only="managed"),
     "managed.forbid": Key(entries(one_of(*FORBIDDABLE)), "denial", only="managed"),

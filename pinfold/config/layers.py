@@ -79,8 +79,6 @@ def validate(document: Mapping[str, Any], source: str) -> dict[str, Any]:
     """The values by dotted key. The version comes first, as it explains keys that we do not know."""
     values = {}
     for key, value in sorted(flatten(document, source), key=lambda item: item[0] != "version"):
-        if key in keys.UNSUPPORTED:
-            raise PinfoldError(f"{source}: `{key}` is not supported by this version of pinfold. Remove it.")
         if key not in KEYS:
             raise PinfoldError(f"{source}: unknown key `{key}`. {suggest_key(key)}")
         try:
@@ -129,7 +127,7 @@ def compile_entries(
 def setting(layers: Sequence[Layer], key: str) -> tuple[Any, str]:
     """A setting's value and its source. Of an ordered one, the managed file gives the widest allowed."""
     order = KEYS[key].order
-    value, source = None, ""
+    value, source = order[-1] if order else None, "baseline"
     for layer in layers:
         if key in layer.values:
             stated = layer.values[key]

@@ -15,12 +15,13 @@ from pinfold.errors import PinfoldError
 def layers_as_written(sources: Sources) -> list[Layer]:
     site = sources.site
     repo = [sources.config] if sources.config else discovery.repo_layers(site.workspace, sources.files)
-    return discovery.stack(sources, repo)
+    return discovery.stack(sources, [*repo, *sources.further])
 
 
 def settings_as_written(sources: Sources) -> Settings:
     """Whatever enforces these must check trust as well."""
-    return build_settings(sources.site, layers_as_written(sources))
+    settings = build_settings(sources.site, layers_as_written(sources))
+    return settings._replace(notes=(*sources.notes, *settings.notes))
 
 
 def preview(options: Options, environ: Mapping[str, str], cwd: str) -> Settings:
@@ -57,7 +58,7 @@ def load_for_proxy(options: Options, environ: Mapping[str, str], cwd: str, *, as
 
 def refuse_broad_workspace(sources: Sources, settings: Settings) -> None:
     site, files = sources.site, settings.guard.files
-    if not implied.within(site.home, site.workspace):
+    if not (site.grants_workspace and implied.within(site.home, site.workspace)):
         return
     if not any(rule.kind == "write" and rule.pattern == literal(site.workspace) for rule in files.rules):
         spelling = "~" if site.workspace == site.home else site.workspace

@@ -1,19 +1,24 @@
-"""Which file may hold which key, and the managed policy's clauses that are not plain rules."""
+"""Which file may hold which key, and the managed policy's clauses that are not plain rules.
+
+The managed layer is the last of every stack.
+"""
 
 from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 
-from egress.names import normalise
-from egress.policy import HostPolicy, parse_rule
+from egress.names import normalise, split_host_port
+from egress.policy import UNLISTED, HostPolicy, parse_rule
 from fsguard.paths import FilePolicy
 from fsguard.policy import Policy
 from pinfold.config import discovery
 from pinfold.config.discovery import Site
-from pinfold.config.keys import KEYS
+from pinfold.config.keys import KEYS, Entry
 from pinfold.config.layers import Layer, compile_entries, setting
-from pinfold.config.settings import Approval
+from pinfold.config.settings import Approval, Settings
 from pinfold.errors import PinfoldError
 
 SPEAKERS = {"user": ("user", "flags"), "managed": ("managed",)}
+FORBIDDEN_KEYS = {"accept-loss": "wall.accept", "macos-allow": "macos.allow", "sockets": "network.sockets"}
 
 
 def refuse_misplaced_keys(site: Site, layers: Sequence[Layer]) -> None:
@@ -34,14 +39,12 @@ def forbidden(layers: Sequence[Layer]) -> dict[str, str]:
     }
 
 
-def accepted_losses(layers: Sequence[Layer]) -> frozenset[str]:
-    refusal = forbidden(layers).get("accept-loss")
-    accepted = [(layer, entry.match) for layer in layers for entry in layer.entries("wall.accept")]
-    if refusal and accepted:
-        layer, name = accepted[0]
-        fix = "Leave out --accept-loss." if layer.owner == "flags" else "Remove wall.accept."
-        raise PinfoldError(f"{layer.source}: the loss `{name}` cannot be accepted, as {refusal}. {fix}")
-    return frozenset(name for _, name in accepted)
+def refuse_forbidden_keys(layers: Sequence[Layer]) -> None:
+    refusals = forbidden(layers)
+    for name in refusals.keys() & FORBIDDEN_KEYS:
+        key = FORBIDDEN_KEYS[name]
+        for layer, entry in ((layer, entry) for layer in layers[:-1] for entry in layer.entries(key)):
+            raise PinfoldError(f"{layer.source}: {key}: `{entry.match}` cannot be used, as {refusals[name]}.")
 
 
 def approval(layers: Sequence[Layer]) -> Approval:
@@ -50,45 +53,72 @@ def approval(layers: Sequence[Layer]) -> Approval:
 
 
 def with_ceiling(hosts: HostPolicy, layers: Sequence[Layer]) -> HostPolicy:
-    stating = [layer for layer in layers if "managed.hosts" in layer.values]
-    if not stating:
+    if "managed.hosts" not in layers[-1].values:
         return hosts
     listed = compile_entries(
-        stating, "managed.hosts", lambda layer, entry: parse_rule(entry.match, "allow", layer.source)
+        layers, "managed.hosts", lambda layer, entry: parse_rule(entry.match, "allow", layer.source)
     )
     ceiling = [rule for _, rule in listed]
-    refuse_redirection(HostPolicy(ceiling), layers, stating[0].source)
+    refuse_redirection(HostPolicy(ceiling), layers)
     return HostPolicy(hosts.rules, hosts.vetoes, hosts.private, hosts.fixed, ceiling)
 
 
-def refuse_redirection(ceiling: HostPolicy, layers: Sequence[Layer], source: str) -> None:
+def refuse_redirection(ceiling: HostPolicy, layers: Sequence[Layer]) -> None:
     """A name under the ceiling must not be made to lead somewhere else."""
-    for layer in (layer for layer in layers if layer.owner != "managed"):
-        if layer.values.get("network.upstream"):
-            raise PinfoldError(
-                f"{layer.source}: network.upstream: {source} limits the hosts, so only it can name a proxy."
+
+    def refuse_proxy(layer: Layer, entry: Entry) -> None:
+        if entry.match:
+            raise ValueError(f"{source} limits the hosts, so only that file can name a proxy")
+
+    def refuse_address(layer: Layer, entry: Entry) -> None:
+        if ceiling.decide_name(normalise(entry.match)).action == "allow":
+            raise ValueError(
+                f"`{entry.match}` is listed in {source}, so only that file can give it an address"
             )
-        for entry in layer.entries("network.hosts"):
-            if ceiling.decide_name(normalise(entry.match)).action == "allow":
-                raise PinfoldError(
-                    f"{layer.source}: network.hosts: `{entry.match}` is among the hosts that {source} lists, "
-                    "so only that file can give it an address."
-                )
+
+    source, others = layers[-1].source, layers[:-1]
+    list(compile_entries(others, "network.upstream", refuse_proxy))
+    list(compile_entries(others, "network.hosts", refuse_address))
 
 
-def refuse_sockets(guard: Policy, layers: Sequence[Layer]) -> None:
+def refuse_collectors(hosts: HostPolicy, layers: Sequence[Layer]) -> None:
+    """pinfold sends records itself, past the proxy, and the sandbox chooses much of their text."""
+
+    def refuse(layer: Layer, entry: Entry) -> None:
+        scheme, _, authority = entry.match.split("/")[:3]
+        alone = HostPolicy([rule for rule in hosts.rules if rule.source == source], ceiling=hosts.ceiling)
+        verdict = alone.decide(*split_host_port(authority, 443 if scheme == "https:" else 80))
+        if verdict.action == "deny" and verdict != UNLISTED:
+            raise ValueError(f"{source} does not permit the host {authority}")
+
+    source = layers[-1].source
+    list(compile_entries(layers[:-1], "audit.otlp", refuse))
+
+
+def refuse_sockets(guard: Policy, source: str) -> None:
     """A listed socket is reachable even in a hidden folder, but not in one that the managed policy hides."""
-    source, refusal = layers[-1].source, forbidden(layers).get("sockets")
+    files = guard.files
     for socket in (socket for socket in guard.sockets if socket.source != source):
-        if refusal:
-            raise PinfoldError(f"{socket.source}: network.sockets: `{socket.text}`: {refusal}. Remove it.")
-        files = guard.files
         alone = [rule for rule in files.rules if rule.source == source]
         hiding = FilePolicy("compat", files.workspace, alone, fold_case=files.fold_case)
         if hiding.decide("read", socket.path).action == "deny":
-            raise PinfoldError(
-                f"{socket.source}: network.sockets: `{socket.text}` is hidden by {source}. Remove it."
-            )
+            raise PinfoldError(f"{socket.source}: network.sockets: `{socket.text}` is hidden by {source}.")
+
+
+def refuse_denied_secrets(settings: Settings, layers: Sequence[Layer]) -> None:
+    """A secret is a way to use a variable without being passed it."""
+    for secret in (secret for secret in settings.proxy.secrets if not (secret.file or secret.command)):
+        for layer in (layer for layer in layers if layer.owner in ("user", "managed")):
+            is_denied = any(fnmatchcase(secret.variable, it.match) for it in layer.entries("env.deny"))
+            if is_denied and secret.source not in (layer.source, layers[-1].source):
+                raise PinfoldError(f"{secret.source}: secrets: {layer.source} denies ${secret.variable}.")
+
+
+def refuse_detours(settings: Settings, layers: Sequence[Layer]) -> None:
+    """The keys that lead past host, path and variable rules."""
+    refuse_collectors(settings.hosts, layers)
+    refuse_sockets(settings.guard, layers[-1].source)
+    refuse_denied_secrets(settings, layers)
 
 
 def overruled(layers: Sequence[Layer]) -> Iterator[str]:

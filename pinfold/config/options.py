@@ -1,13 +1,27 @@
 """The flags that shape a policy, shared by every command that loads one."""
 
 import argparse
+import os
 from typing import NamedTuple
 
+from pinfold.errors import PinfoldError
+
 MODES = ("strict", "compat", "permissive")
+LARGEST_SRT_FILE = 16 << 20
+
+
+class SrtFile(NamedTuple):
+    """It is read once, as srt reads it, so it may be a pipe or be removed during the run."""
+
+    path: str
+    data: bytes
 
 
 class Options(NamedTuple):
-    """Paths are relative to the current folder. An `env` entry is NAME, to pass it, or NAME=VALUE."""
+    """Paths are relative to the current folder. An `env` entry is NAME, to pass it, or NAME=VALUE.
+
+    `srt_update` is the latest line from --control-fd.
+    """
 
     config: str | None = None
     presets: tuple[str, ...] = ()
@@ -17,11 +31,25 @@ class Options(NamedTuple):
     allow_writes: tuple[str, ...] = ()
     env: tuple[str, ...] = ()
     accept_losses: tuple[str, ...] = ()
+    srt: SrtFile | None = None
+    srt_update: bytes | None = None
+
+
+def read_srt_file(path: str) -> SrtFile:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(LARGEST_SRT_FILE + 1)
+    except OSError as error:
+        raise PinfoldError(f"cannot read the srt settings {path}: {error.strerror}") from None
+    if len(data) > LARGEST_SRT_FILE:
+        raise PinfoldError(f"{path}: srt settings are limited to {LARGEST_SRT_FILE >> 20} MiB.")
+    return SrtFile(os.path.abspath(path), data)
 
 
 def add_policy_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("policy")
     group.add_argument("--config", metavar="FILE", help="use this file in place of the repository's")
+    group.add_argument("-s", "--settings", metavar="FILE", help="the same for a JSON file of srt's settings")
     group.add_argument("--mode", choices=MODES, help="what is open where no rule applies")
     for flag, placeholder, summary in (
         ("--preset", "NAME", "add a preset"),
@@ -35,7 +63,10 @@ def add_policy_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def from_arguments(arguments: argparse.Namespace) -> Options:
+    if None not in (arguments.config, arguments.settings):
+        raise PinfoldError("--config and --settings each stand in for the repository's policy. Give one.")
     return Options(
+        srt=None if arguments.settings is None else read_srt_file(arguments.settings),
         config=arguments.config,
         presets=tuple(arguments.preset),
         mode=arguments.mode,

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from egress.policy import HostPolicy
 from fsguard.policy import Policy
 from fsguard.verdict import Action
+from pinfold.config.limits import Limit
 from pinfold.config.proxy import ProxySettings
 
 
@@ -44,6 +45,12 @@ class Settings(NamedTuple):
     notes: tuple[str, ...]
     cache: str
     presets: tuple[str, ...]
+    snapshot: bool = False
+    snapshot_include: tuple[str, ...] = ()
     proxy: ProxySettings
+    limits: tuple[Limit, ...] = ()
+    collectors: tuple[str, ...] = ()
+    routine: frozenset[str] = frozenset()  # Hosts and paths whose denials the exit summary leaves out.
     accepted_losses: frozenset[str] = frozenset()
+    macos_allow: frozenset[str] = frozenset()
     forbidden: Mapping[str, str] = MappingProxyType({})

@@ -14,6 +14,7 @@ from pinfold.config.build import build_settings
 from pinfold.config.discovery import Sources
 from pinfold.config.keys import KEYS, Entry
 from pinfold.config.layers import Layer, setting
+from pinfold.config.limits import loosened
 from pinfold.config.settings import Settings
 
 
@@ -73,6 +74,7 @@ def widenings(sources: Sources, old: Sequence[Layer], new: Sequence[Layer]) -> I
         is_dropped = layer.builtin and layer.source not in kept
         if is_dropped and any(statement.effect != "grant" for statement in statements([layer])):
             yield f"drops {layer.source}, and with it what that denies"
+    yield from loosened(before, after)
     for key in KEYS:
         earlier, later, order = setting(before, key)[0], setting(after, key)[0], KEYS[key].order
         if order and order.index(later) > order.index(earlier):

@@ -65,11 +65,6 @@ def test_a_fault_is_named_with_its_file_and_its_fix(project, text, words):
     assert all(word in message for word in [str(project.path("sandbox.toml")), *words]), message
 
 
-@pytest.mark.parametrize("text", ["[limits]"])
-def test_a_key_without_its_feature_is_refused(project, text):
-    assert "not supported" in project.refusal(text)
-
-
 @pytest.mark.parametrize(
     "data", [POLICY.encode(), POLICY.encode("utf-8-sig"), POLICY.replace("\n", "\r\n").encode()]
 )

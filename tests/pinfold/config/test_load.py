@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from pinfold.config.load import load_hosts
+from pinfold.config.load import load_for_proxy
 from pinfold.config.options import Options
 
 
@@ -23,7 +23,7 @@ def test_the_workspace_is_the_policys_folder_else_the_checkout_else_the_current_
 def test_a_workspace_that_holds_home_must_be_asked_for(project, folder):
     assert "--allow-write" in project.refusal(cwd=folder)
     assert project.action(project.load(cwd=folder, allow_writes=(".",)), "write", "~/x") == "allow"
-    assert load_hosts(Options(), project.environ, str(project.path(folder))).rules == ()
+    assert load_for_proxy(Options(), project.environ, str(project.path(folder))).hosts.rules == ()
 
 
 def test_config_stands_in_for_both_files_and_is_trusted(project):

@@ -31,11 +31,16 @@ SCALARS = [
     "2m",
     "0s",
     "1.5h",
+    "8G",
+    "0M",
+    "http://x:4318",
+    "http://me:secret@x",
     "ask",
     "never",
     "deny",
     "strict",
     "learn",
+    "trustd",
 ]
 DETAILS = [{}, {"reason": "x"}, {"reason": 1}, {"other": 1}, {"path": "x"}, {"written": True}, {"written": 1}]
 DETAILS += [{"vet": vet, **more} for vet in (*keys.FORMATS, "x") for more in ({}, {"keys": ["a"]})]
@@ -67,7 +72,7 @@ def test_the_schema_has_the_loaders_keys():
     assert described == set(keys.KEYS)
 
 
-@pytest.mark.parametrize("key", [*keys.KEYS, *keys.UNSUPPORTED, "network.unknown"])
+@pytest.mark.parametrize("key", [*keys.KEYS, "network.unknown"])
 def test_the_schema_accepts_the_shapes_that_the_loader_does(key):
     section, _, name = key.partition(".")
     documents = [{section: {name: value} if name else value} for value in VALUES]
