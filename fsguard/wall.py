@@ -24,6 +24,8 @@ class Command(NamedTuple):
     folder: str
     task: str = ""
     session: Session = "own"
+    # Each is a `resource.RLIMIT_*` and its value, soft and hard.
+    rlimits: tuple[tuple[int, int], ...] = ()
 
 
 class Listeners(NamedTuple):
@@ -46,6 +48,10 @@ class Asked(NamedTuple):
     event: Event
 
 
+class Started(NamedTuple):
+    number: int
+
+
 class NotStarted(NamedTuple):
     number: int
     errno: int
@@ -63,7 +69,7 @@ class Exited(NamedTuple):
     status: int
 
 
-Report = Decided | Asked | NotStarted | Stopped | Exited
+Report = Decided | Asked | Started | NotStarted | Stopped | Exited
 
 
 class Connecting(NamedTuple):
@@ -91,17 +97,31 @@ class InnerSocket(NamedTuple):
     family: int
 
 
+class Description(NamedTuple):
+    """Which wall a run would get, why that one, and how it differs from the full one."""
+
+    name: str
+    why: str = ""
+    notes: tuple[str, ...] = ()
+
+
 class Wall(Protocol):
     """A sandbox that is up. Its methods may be called from any thread, but `receive` from one only."""
 
     name: str
+    # The wall's own processes. Every command descends from the last.
+    pids: tuple[int, ...]
     listeners: Listeners
-    # None where the tree shares the host's network, and so can use the proxy by its variables only.
+    # Whether the tree's listeners are on the host's own loopback.
+    shares_loopback: bool
+    # None where no gate sees connections, so that the tree can use the proxy by its variables only.
     network: Channel | None
     # Whether a signal to the command's process group stays inside, so that a session can be "shared".
     confines_signals: bool
     # Variables that this wall needs the tree to have.
     environment: dict[str, str]
+    # The proxy's password, where other programs can reach its port and no gate tells whose a connection is.
+    proxy_token: str | None
 
     def fileno(self) -> int:
         """Readable when `receive` will not block."""

@@ -10,13 +10,14 @@ import pytest
 
 from tests.e2e.harness import namespaces
 
-KEPT_VARIABLES = ("PATH", "CI", "TERM", "PYTHONDONTWRITEBYTECODE")
+KEPT_VARIABLES = ("PATH", "CI", "TERM", "RUSTUP_HOME", "PYTHONDONTWRITEBYTECODE")
 SCRATCH = pytest.StashKey[Path]()
 
 
 def needed_paths(config):
     """What a test's unprivileged user has to reach: the checkout, this Python and the programs on PATH."""
-    paths = [config.rootpath, sys.prefix, sys.base_prefix, *os.get_exec_path()]
+    rustup = os.environ.setdefault("RUSTUP_HOME", os.path.expanduser("~/.rustup"))
+    paths = [config.rootpath, sys.prefix, sys.base_prefix, rustup, *os.get_exec_path()]
     return {form for path in map(Path, paths) for form in (path.absolute(), path.resolve())}
 
 
@@ -63,7 +64,9 @@ def isolate(config):
 def pytest_configure(config):
     config.addinivalue_line("markers", "promise(number): shows that promise of the security model")
     config.addinivalue_line("markers", "linux: is about the Linux kernel, and skips elsewhere")
-    config.addinivalue_line("markers", "once: is slow, or the same on every wall, and is not repeated on each")
+    config.addinivalue_line(
+        "markers", "once: is slow, or the same on every wall, and is not repeated on each"
+    )
     try:
         isolate(config)
     except OSError as error:

@@ -89,7 +89,7 @@ def _be_gate(
     if isinstance(state, Broken):
         raise WallError(state.cause)
     descriptors = [os.open(mounts.PUBLISHED, os.O_PATH), *(group[0].detach() for group in listeners)]
-    supervisor.send(Ready(), descriptors)
+    supervisor.send(Ready(reaper), descriptors)
     for descriptor in descriptors:
         os.close(descriptor)
     events = gate.serve()

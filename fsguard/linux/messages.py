@@ -6,6 +6,8 @@ from typing import NamedTuple
 class Ready(NamedTuple):
     """From the gate it carries the listeners, and the folder for published files."""
 
+    reaper: int = 0
+
 
 class Broken(NamedTuple):
     cause: str
@@ -16,10 +18,6 @@ class Confined(NamedTuple):
 
     number: int
     pid: int
-
-
-class Started(NamedTuple):
-    number: int
 
 
 class Signal(NamedTuple):

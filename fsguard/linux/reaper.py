@@ -7,6 +7,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import resource
 import select
 import signal
 import termios
@@ -17,8 +18,8 @@ from fsguard.channel import Channel
 from fsguard.linux import kernel, landlock, seccomp
 from fsguard.linux.features import Features
 from fsguard.linux.layout import Layout
-from fsguard.linux.messages import Confined, Signal, Started
-from fsguard.wall import Command, Exited, NotStarted, Stopped
+from fsguard.linux.messages import Confined, Signal
+from fsguard.wall import Command, Exited, NotStarted, Started, Stopped
 
 _LISTENER_TAKEN = (
     "this process tree has a seccomp listener already, and can have only one. Inside another sandbox, run "
@@ -84,6 +85,8 @@ class Reaper:
             os.chdir(command.folder)
             step = "cannot confine the command"
             self._confine(command, streams)
+            for kind, most in command.rlimits:
+                resource.setrlimit(kind, (most, most))
             step = ""
             _execute(command)
         except OSError as error:

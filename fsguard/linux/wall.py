@@ -11,7 +11,7 @@ from fsguard.events import Event
 from fsguard.linux import features as kernel_features
 from fsguard.linux import launch, layout, mounts
 from fsguard.linux.features import Features
-from fsguard.linux.messages import Answer, Broken, Close, Signal
+from fsguard.linux.messages import Answer, Broken, Close, Ready, Signal
 from fsguard.policy import Policy
 from fsguard.wall import Command, Decided, Listeners, Report, WallError
 
@@ -20,6 +20,8 @@ _LOST = "the sandbox's gate has died, so the command was ended"
 
 class NamespaceWall:
     name = "namespaces"
+    shares_loopback = False
+    proxy_token: str | None = None
 
     def __init__(self, policy: Policy, terminal: str | None = None, features: Features | None = None) -> None:
         """Call this before the process has a second thread. `terminal` is the one that commands will get."""
@@ -31,7 +33,9 @@ class NamespaceWall:
         self._pid, self._gate, self.network = launch.start(
             policy, self._layout, features, os.fsencode(terminal) if terminal else None
         )
-        _, (self._published, *sockets) = self._receive()
+        ready, (self._published, *sockets) = self._receive()
+        assert isinstance(ready, Ready)
+        self.pids: tuple[int, ...] = (self._pid, ready.reaper)
         self.listeners = Listeners(*((socket.socket(fileno=descriptor),) for descriptor in sockets))
 
     def fileno(self) -> int:

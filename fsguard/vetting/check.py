@@ -29,7 +29,8 @@ def refusal(
     if new and len(new) > LARGEST:
         return f"it is too large to check: over {LARGEST >> 20} MiB"
     if vetting.format == "git-link":
-        return None if new is None else gitplaces.link_refusal(path, new, files, resolve)
+        # An empty one leads nowhere. uv keeps one in its cache, to stop git's search.
+        return None if not new else gitplaces.link_refusal(path, new, files, resolve)
     if vetting.format == "git-commondir":
         return None if new is None else gitplaces.commondir_refusal(path, new, files)
     try:

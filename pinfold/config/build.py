@@ -89,9 +89,9 @@ def build_settings(site: Site, layers: Sequence[Layer]) -> Settings:
         tuple(sockets),
         setting(layers, "audit.reads")[0],
     )
+    settings = Settings(
         snapshot=setting(layers, "snapshot.enabled")[0],
         snapshot_include=matches(layers, "snapshot.include"),
-    settings = Settings(
         limits=smallest(layers),
         collectors=matches(layers, "audit.otlp"),
         workspace=site.workspace,

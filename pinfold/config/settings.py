@@ -45,9 +45,9 @@ class Settings(NamedTuple):
     notes: tuple[str, ...]
     cache: str
     presets: tuple[str, ...]
+    proxy: ProxySettings
     snapshot: bool = False
     snapshot_include: tuple[str, ...] = ()
-    proxy: ProxySettings
     limits: tuple[Limit, ...] = ()
     collectors: tuple[str, ...] = ()
     routine: frozenset[str] = frozenset()  # Hosts and paths whose denials the exit summary leaves out.

@@ -33,6 +33,7 @@ class Network:
             self._reporter,
             upstream=session.outlet.upstream,
             inspection=session.outlet.inspection,
+            token=session.wall.proxy_token,
         )
         every = (*exposed, *(listener for group in self._listeners for listener in group))
         self._own_ports = {listener.getsockname()[1] for listener in every}

@@ -66,12 +66,12 @@ class Session:
         self.last_denial: Record | None = None
         self._source = source
         self._commands = 0
-        self._exposed = expose.listen(settings.expose)
         # A mask can cover only a folder that exists.
         places.make_private(places.state_folder(environ))
         places.make_private(settings.cache)
-        self.wall = walls.open_wall(settings.guard, terminal)
+        self.wall = walls.open_wall(settings, terminal)
         try:
+            self._exposed = [] if self.wall.shares_loopback else expose.listen(settings.expose)
             self.outlet = Outlet(settings, environ)
             self.outlet.publish(self.wall.publish)
         except BaseException:
@@ -92,10 +92,11 @@ class Session:
 
     def environment(self) -> dict[str, str]:
         port = self.wall.listeners.proxy[0].getsockname()[1]
+        login = f"pinfold:{self.wall.proxy_token}@" if self.wall.proxy_token else ""
         return {
             **self.wall.environment,
             **self.outlet.for_clients(self.settings.environment),
-            **proxy_variables(f"http://127.0.0.1:{port}"),
+            **proxy_variables(f"http://{login}127.0.0.1:{port}"),
             "PINFOLD_RUN": self.log.run,
             "PINFOLD_DENIALS": self._denials_path,
         }

@@ -2,22 +2,41 @@
 
 import sys
 
-from fsguard.policy import Policy
-from fsguard.wall import Wall, WallError
+from fsguard.wall import Description, Wall, WallError
+from pinfold.config.settings import Settings
+
+
+def _platform() -> str:
+    if sys.platform not in ("linux", "darwin"):
+        raise WallError(f"there is no sandbox for {sys.platform}. Use Linux or macOS.")
+    return sys.platform
 
 
 def shares_terminal_safely() -> bool:
     """Whether a command can stay in its caller's process group without being able to signal it."""
-    if sys.platform != "linux":
+    if _platform() == "darwin":
         return True
     from fsguard.linux import features
 
     return features.probe().scopes
 
 
-def open_wall(policy: Policy, terminal: str | None) -> Wall:
-    if sys.platform != "linux":
-        raise WallError(f"there is no sandbox for {sys.platform}. Use Linux.")
-    from fsguard.linux.wall import NamespaceWall
+def describe(settings: Settings) -> Description:
+    """Raises WallError if no wall can hold this policy here."""
+    if _platform() == "darwin":
+        from pinfold.run import seatbelt
 
-    return NamespaceWall(policy, terminal)
+        return seatbelt.describe(settings)
+    from fsguard.linux import choice
+
+    return choice.describe(settings.guard, settings.accepted_losses)
+
+
+def open_wall(settings: Settings, terminal: str | None) -> Wall:
+    if _platform() == "darwin":
+        from pinfold.run import seatbelt
+
+        return seatbelt.open_wall(settings, terminal)
+    from fsguard.linux import choice
+
+    return choice.open_wall(settings.guard, terminal, settings.accepted_losses)

@@ -24,11 +24,11 @@ from fsguard.linux.gate.rulings import QuestionNeededError, Rulings
 from fsguard.linux.gate.sockets import Sockets
 from fsguard.linux.gate.waits import Waits
 from fsguard.linux.layout import Layout
-from fsguard.linux.messages import Answer, Close, Confined, Signal, Started
+from fsguard.linux.messages import Answer, Close, Confined, Signal
 from fsguard.linux.seccomp import CHANGING_OPEN_FLAGS
 from fsguard.policy import Policy
 from fsguard.verdict import Verdict
-from fsguard.wall import Asked, Command, Decided, InnerSocket, NotStarted, Routed
+from fsguard.wall import Asked, Command, Decided, InnerSocket, NotStarted, Routed, Started
 
 _TICK_SECONDS = 0.05
 _LARGEST_BATCH = 256
@@ -181,4 +181,4 @@ class Gate:
             del self._spawned[message.number]
         if not isinstance(message, Started):
             self._report()
-            self._channels.supervisor.send(message)
+        self._channels.supervisor.send(message)

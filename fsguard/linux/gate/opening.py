@@ -21,11 +21,17 @@ _CONTROLLING_TERMINAL = os.makedev(5, 0)
 _PSEUDO_TERMINAL_MAJOR = 136
 
 
+def _check_flags(flags: int) -> None:
+    """The kernel refuses these before it looks at the path."""
+    if flags & os.O_CREAT and flags & os.O_DIRECTORY:
+        fail(errno.EINVAL)
+    if flags & _UNNAMED and not (flags & os.O_DIRECTORY and flags & os.O_ACCMODE):
+        fail(errno.EINVAL)
+
+
 def _check_type(place: Place, flags: int) -> None:
     """Raise what the kernel would before it looks at permissions, so that no probe is logged as a block."""
     creating = flags & os.O_CREAT
-    if creating and flags & os.O_DIRECTORY:
-        fail(errno.EINVAL)
     if creating and place.slash:
         fail(errno.EISDIR)
     if creating and place.status is None:
@@ -73,8 +79,11 @@ class Opening:
     def open(self, call: Call, folder: int, address: int, flags: int, mode: int) -> Outcome:
         exclusive = flags & os.O_CREAT and flags & os.O_EXCL
         follow = not (flags & os.O_NOFOLLOW or exclusive)
-        with self._resolver.locate(call, folder, call.string(address), follow) as place:
+        _check_flags(flags)
+        path = call.string(address)
+        with self._resolver.locate(call, folder, path, follow, bool(flags & os.O_CREAT)) as place:
             _check_type(place, flags)
+            self._links.recognise(place)
             if place.status and not flags & (os.O_ACCMODE | os.O_TRUNC):
                 return self._read(call, place, flags & ~os.O_CREAT)
             return self._write(call, place, flags, mode)
@@ -84,14 +93,15 @@ class Opening:
         given = call.listener.streams.get(identity(place.status)) if place.status else None
         return given in (access, os.O_RDWR)
 
-    def _read(self, call: Call, place: Place, flags: int) -> Outcome:
+    def _read(self, call: Call, place: Place, flags: int, may_continue: bool = True) -> Outcome:
         rulings = self._rulings
         if not self._is_stream(call, place, os.O_RDONLY):
             verdict = rulings.on_read(place)
             rulings.check(call, "read", place.path, verdict)
             if rulings.policy.audit_reads:
                 rulings.note(call, "read", place.path, verdict)
-        if rulings.layout.reads != "held" and rulings.layout.grants_read(place.path):
+        # Before Linux 6.2 Landlock would let O_RDONLY | O_TRUNC empty a file that a rewritten path names.
+        if rulings.layout.reads != "held" and rulings.layout.grants_read(place.path) and may_continue:
             return Reply.CONTINUE
         if place.type == stat.S_IFCHR and place.existing().st_rdev == _CONTROLLING_TERMINAL:
             return Opened(os.open(_terminal_of(call), flags | os.O_NOCTTY), flags)
@@ -105,7 +115,7 @@ class Opening:
         if access in (os.O_WRONLY, os.O_RDWR) and (device or self._is_stream(call, place, access)):
             return Reply.CONTINUE
         if device:
-            return self._read(call, place, flags & ~CHANGING_OPEN_FLAGS)
+            return self._read(call, place, flags & ~CHANGING_OPEN_FLAGS, may_continue=False)
         verdict = rulings.on_write(place, is_folder=bool(flags & _UNNAMED))
         if not verdict.vetting:
             rulings.check(call, "write", place.path, verdict)

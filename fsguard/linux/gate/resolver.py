@@ -88,7 +88,7 @@ class Resolver:
         # Processes that hold pinfold's own memory. Landlock keeps the tree out of them, but not the gate.
         self.shielded = {b"1"}
 
-    def locate(self, call: Call, folder: int, path: bytes, follow: bool) -> Place:
+    def locate(self, call: Call, folder: int, path: bytes, follow: bool, creating: bool = False) -> Place:
         """For calls on an object. As in the kernel, a trailing slash makes a final link be followed."""
         path = self._absolute(call, folder, path)
         for _ in range(_MOST_LINKS + 1):
@@ -97,7 +97,7 @@ class Resolver:
                 with place:
                     real = self._real(call, [*place.path.split(b"/")[:-1], place.name])
                     return Place(self._open_folder(real), b"", real or b"/")
-            if place.type != stat.S_IFLNK or not (follow or place.slash):
+            if place.type != stat.S_IFLNK or not (not creating if place.slash else follow):
                 return place
             with place:
                 if process_in(place.path):
@@ -135,8 +135,12 @@ class Resolver:
             fail(errno.EBADF)
         if not start.startswith(b"/"):
             fail(errno.ENOTDIR)
-        if start.endswith(_DELETED) and path.startswith(b"../") and not os.path.lexists(start):
-            return os.path.dirname(start) + path[2:]
+        if start.endswith(_DELETED):
+            status = os.stat(self._link_to(call, folder))
+            if not stat.S_ISDIR(status.st_mode):
+                fail(errno.ENOTDIR)
+            if not status.st_nlink:
+                return os.path.dirname(start) + path[2:] if path.startswith(b"../") else fail(errno.ENOENT)
         return start + b"/" + path
 
     def _split(self, call: Call, path: bytes) -> Place:
