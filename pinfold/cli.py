@@ -21,9 +21,12 @@ COMMANDS = {
     "check": "give the verdict on a host, path or command, and its rule",
     "policy": "show the effective policy and where each rule comes from",
     "approve": "answer the questions of runs under way",
+    "diff": "show what has changed since a run's snapshot",
+    "undo": "put the workspace back as a snapshot has it",
     "doctor": "prove what this machine can enforce",
-    "storage": "show or clear the logs and caches that pinfold keeps",
+    "storage": "show or clear the logs, caches and snapshots that pinfold keeps",
     "proxy": "serve the proxy and the DNS responder alone",
+    "completion": "print the completion script for a shell",
 }
 
 
@@ -34,7 +37,7 @@ class CommandParser(argparse.ArgumentParser):
 
 
 def overview() -> str:
-    rows = "\n".join(f"  {name:<11}{summary}" for name, summary in COMMANDS.items())
+    rows = "\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items())
     return (
         "usage: pinfold COMMAND [options]\n       pinfold -- PROGRAM [ARGUMENT...]\n\n"
         f"commands:\n{rows}\n\n`pinfold COMMAND --help` lists a command's options."

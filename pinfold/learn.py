@@ -41,8 +41,8 @@ class LearningHosts(HostPolicy):
 
     def _may_be_public(self, host: str) -> bool:
         """The proxy refuses any other name once it resolves to a private address."""
-        if is_address(host):
-            return classify(ip_address(host)) is None
+        if is_address(address := self.fixed.get(host, host)):
+            return classify(ip_address(address)) is None
         return host != "localhost" and self.private.isdisjoint(patterns_covering(host))
 
 

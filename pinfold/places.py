@@ -51,6 +51,10 @@ def trust_record(environ: Environ, workspace: str) -> str:
     return os.path.join(trust_folder(environ), workspace_key(workspace) + ".json")
 
 
+def snapshots_folder(environ: Environ) -> str:
+    return os.path.join(state_folder(environ), "snapshots")
+
+
 def control_folder(environ: Environ) -> str:
     return os.path.join(state_folder(environ), "control")
 

@@ -4,17 +4,18 @@ import argparse
 import contextlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from fsguard.wall import WallError
+from pinfold import agents
 from pinfold.cli import complain
 from pinfold.config import options
 from pinfold.config.load import load_settings
 from pinfold.config.settings import Settings
 from pinfold.errors import EXIT_FAILURE, PinfoldError
-from pinfold.run import job, walls
-from pinfold.run.session import PolicySource, Session, can_ask
+from pinfold.run import compat, job, walls
+from pinfold.run.session import PolicySource, Session, answer_saver, can_ask
 
 if TYPE_CHECKING:
     from pinfold.terminal.private import PrivateTerminal
@@ -24,17 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "pinfold run [options] [--] PROGRAM [ARGUMENT...]"
     options.add_policy_arguments(parser)
     parser.add_argument("--task", default="", metavar="ID", help="put this id on each of the run's records")
+    parser.add_argument("--learn", action="store_true", help="let unlisted hosts through, and propose rules")
+    parser.add_argument("--snapshot", action="store_true", help="record the workspace first, for `undo`")
     parser.add_argument("-q", "--quiet", action="store_true", help="print no notes, and no summary of blocks")
+    compat.add_arguments(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help="the program and its arguments")
-
-
-def policy_source(chosen: options.Options, cwd: str) -> PolicySource:
-    def save(action: str, kind: str, rule: str) -> None:
-        from pinfold.config import edit
-
-        edit.save_answer(chosen, os.environ, cwd, action, kind, rule)
-
-    return PolicySource(lambda: load_settings(chosen, os.environ, cwd, ask=False), save)
 
 
 def private_terminal(settings: Settings) -> "PrivateTerminal | None":
@@ -46,21 +41,52 @@ def private_terminal(settings: Settings) -> "PrivateTerminal | None":
     return open_private_terminal()
 
 
-def run(command: Sequence[str], arguments: argparse.Namespace) -> NoReturn:
-    chosen, cwd = options.from_arguments(arguments), os.getcwd()
-    settings = load_settings(chosen, os.environ, cwd)
-    for note in () if arguments.quiet else settings.notes:
+def adjustment(arguments: argparse.Namespace) -> Callable[[Settings], Settings]:
+    """What `--learn` does to the policy, at the launch and at each reload."""
+    if not arguments.learn:
+        return lambda settings: settings
+    if arguments.settings is not None or arguments.control_fd is not None:
+        raise PinfoldError(
+            "--learn proposes changes to a sandbox.toml, so it cannot go with --settings or --control-fd. "
+            "`pinfold init --from-srt FILE` converts srt's settings."
+        )
+    from pinfold import learn
+
+    return learn.widen
+
+
+def prepare(command: Sequence[str], settings: Settings, arguments: argparse.Namespace) -> None:
+    for note in () if arguments.quiet else (*settings.notes, *agents.preset_notes(command, settings.presets)):
         complain(note)
+    if arguments.debug:
+        complain(compat.debug_text(settings))
+    if arguments.learn:
+        from pinfold import learn
+
+        complain(learn.WARNING)
+    if arguments.snapshot or settings.snapshot:
+        from pinfold.snapshot import history
+
+        include = settings.snapshot_include
+        history.take(settings.workspace, include, command[0], os.environ, complain, arguments.quiet)
+
+
+def run(command: Sequence[str], arguments: argparse.Namespace) -> NoReturn:
+    chosen, cwd, adjust = options.from_arguments(arguments), os.getcwd(), adjustment(arguments)
+    updates = compat.Updates(chosen, cwd, arguments.control_fd)
+    settings = adjust(load_settings(chosen, os.environ, cwd))
+    prepare(command, settings, arguments)
     private = private_terminal(settings)
     session = Session(
         settings,
-        policy_source(chosen, cwd),
+        PolicySource(lambda: adjust(updates.load()), answer_saver(chosen, os.environ, cwd)),
         os.environ,
         task=arguments.task,
         terminal=job.terminal_name(private),
     )
     running, failure = job.Job(session, private), None
     try:
+        updates.follow(session.hosts, session.report_problem)
         status = running.run(command)
     except (PinfoldError, WallError) as error:
         status, failure = getattr(error, "status", EXIT_FAILURE), str(error)
@@ -69,23 +95,29 @@ def run(command: Sequence[str], arguments: argparse.Namespace) -> NoReturn:
         private.close() if private else running.take_back_terminal()
     # After a hang-up there is nowhere to write, and the status must still be the command's.
     with contextlib.suppress(OSError):
-        report(session, failure, arguments.quiet)
+        report(session, failure, arguments)
+        if arguments.learn:
+            from pinfold import learn
+
+            proposal = learn.proposal(session.log.path, settings, chosen, os.environ, cwd)
+            print(proposal, file=sys.stderr, flush=True)
     # The proxy's thread may be in the middle of an import, and nothing is left to clean up.
     os._exit(status)
 
 
-def report(session: Session, failure: str | None, quiet: bool) -> None:
+def report(session: Session, failure: str | None, arguments: argparse.Namespace) -> None:
     for problem in filter(None, [failure, *session.problems]):
         complain(problem)
-    if session.log.failure or (session.last_denial and not quiet):
+    if session.log.failure or (session.last_denial and not arguments.quiet):
         from pinfold.log.summary import summarise
 
-        print(summarise(session.log).rstrip("\n"), file=sys.stderr, flush=True)
+        # `pinfold allow` does not edit srt's settings.
+        summary = summarise(session.log, session.current.routine, advises=arguments.settings is None)
+        print(summary, end="", file=sys.stderr, flush=True)
 
 
 def main(arguments: argparse.Namespace) -> int:
-    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
-    if not command:
+    if not (command := compat.command_of(arguments)):
         raise PinfoldError("there is no program to run. Give one, as in `pinfold run -- bash`.")
     job.open_missing_streams()
     try:

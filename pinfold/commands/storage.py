@@ -14,16 +14,17 @@ from pinfold.errors import PinfoldError
 from pinfold.escape import printable
 from pinfold.log.retention import WORKSPACE_FILE, is_under_way, log_files
 
+ROOTS = {"logs": places.logs_folder, "cache": places.package_caches, "snapshots": places.snapshots_folder}
 OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--clear", choices=("logs", "cache", "all"), help="remove that of this workspace")
+    parser.add_argument("--clear", choices=(*ROOTS, "all"), help="remove that of this workspace")
     parser.add_argument("--everywhere", action="store_true", help="with --clear: of every workspace")
 
 
 def main(arguments: argparse.Namespace) -> int:
-    roots = {"logs": places.logs_folder(os.environ), "cache": places.package_caches(os.environ)}
+    roots = {name: find(os.environ) for name, find in ROOTS.items()}
     keys = sorted({key for root in roots.values() if os.path.isdir(root) for key in os.listdir(root)})
     if not arguments.clear:
         if arguments.everywhere:
@@ -49,13 +50,13 @@ def workspace_name(logs: str, key: str) -> str:
 
 
 def show(roots: dict[str, str], keys: list[str]) -> None:
-    print(f"{'logs':>10}{'cache':>10}  workspace")
+    print("".join(f"{name:>10}" for name in roots) + "  workspace")
     for key in keys:
         sizes = "".join(f"{decimal(size(os.path.join(root, key))):>10}" for root in roots.values())
         print(f"{sizes}  {printable(workspace_name(roots['logs'], key))}")
     print()
     for name, folder in {**roots, "trust": places.trust_folder(os.environ)}.items():
-        print(f"{name + ':':<7}{printable(folder)} ({decimal(size(folder))})")
+        print(f"{name + ':':<11}{printable(folder)} ({decimal(size(folder))})")
 
 
 def size(folder: str) -> int:

@@ -12,7 +12,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def describe(group: Group) -> list[str]:
+def describe(group: Group, advises: bool) -> list[str]:
     record = group.latest
     heading = f"  {verb(record)} {printable(clip(subject(record), 200))}"
     if group.programs:
@@ -21,19 +21,23 @@ def describe(group: Group) -> list[str]:
         heading += f", {group.count:,} times"
     if record.reason:
         heading += f": {printable(clip(record.reason, 300))}"
-    line = allow_line(record)
+    line = allow_line(record) if advises else None
     return [heading, f"      {line}"] if line and len(line) <= 400 else [heading]
 
 
-def summarise(log: RunLog, routine: frozenset[str] = frozenset()) -> str:
-    """Text for stderr, after `log.close()`. It is empty if nothing was blocked and the log is whole."""
-    notable = (group for group in log.denials.all() if group.latest.target not in routine)
+def summarise(log: RunLog, routine: frozenset[str] = frozenset(), advises: bool = True) -> str:
+    """Text for stderr, after `log.close()`. It is empty if nothing was blocked and the log is whole.
+
+    `advises` adds the lines that allow things. A limit that was reached has had a message of its own.
+    """
+    blocks = (group for group in log.denials.all() if group.latest.kind != "limit")
+    notable = (group for group in blocks if group.latest.target not in routine)
     groups = sorted(notable, key=lambda group: -group.count)
     lines = []
     if groups:
         total = sum(group.count for group in groups) + log.denials.ungrouped
         lines.append(f"pinfold: blocked {counted(total, 'attempt')}")
-        lines += [line for group in groups[:MOST_SHOWN] for line in describe(group)]
+        lines += [line for group in groups[:MOST_SHOWN] for line in describe(group, advises)]
         rest = total - sum(group.count for group in groups[:MOST_SHOWN])
         more = f"and {rest:,} more. " if rest else ""
         lines.append(f"  {more}Details: pinfold log --run {log.run}")

@@ -19,7 +19,7 @@ LONGEST_LINE = 1 << 20
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("as in srt")
     group.add_argument("-c", dest="script", metavar="TEXT", help="run this command line in bash")
-    group.add_argument("-d", "--debug", action="store_true", help="print the wall and the policy first")
+    group.add_argument("-d", "--debug", action="store_true", help="print the policy first")
     group.add_argument("--control-fd", type=int, metavar="FD", help="read new host lists, as JSON lines")
 
 

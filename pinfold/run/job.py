@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING
 from fsguard.wall import Exited, NotStarted, Stopped
 from fsguard.wall import Session as ProcessSession
 from pinfold.errors import EXIT_MISSING, EXIT_REFUSED, PinfoldError
+from pinfold.log.record import Record
 from pinfold.run.session import Session
 
 if TYPE_CHECKING:
     from pinfold.terminal.private import PrivateTerminal
 
+_NUMBER = 1
 _FROM_KEYS = (signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP)
 _FORWARDED = (
     *_FROM_KEYS,
@@ -49,7 +51,6 @@ class Job:
     def __init__(self, session: Session, private: "PrivateTerminal | None") -> None:
         self._session = session
         self._private = private
-        self._number = 0
 
     def run(self, arguments: Sequence[str]) -> int:
         signals = self._catch_signals()
@@ -59,10 +60,10 @@ class Job:
             if isinstance(report, Exited):
                 return report.status if report.status >= 0 else 128 - report.status
             if isinstance(report, NotStarted):
-                raise self._failure(arguments[0], report)
+                raise launch_failure(arguments[0], report, self._session.last_denial)
             if isinstance(report, Stopped):
                 self._stop_too()
-            else:
+            elif report is None:
                 for number in os.read(signals, 256):
                     self._forward(number)
 
@@ -92,7 +93,7 @@ class Job:
             streams = [self._private.slave if it in self._private.replaces else it for it in streams]
             streams, kind = [*streams, self._private.slave], "terminal"
             self._private.start(self._session.broker)
-        self._number = self._session.spawn(arguments, os.getcwd(), streams, kind)
+        self._session.spawn(_NUMBER, arguments, os.getcwd(), streams, kind)
         if not self._private:
             # The other end of a pipe must see it close when the command closes it.
             null = os.open(os.devnull, os.O_RDWR)
@@ -108,7 +109,7 @@ class Job:
         else:
             if self._private and number == signal.SIGCONT:
                 self._private.resume()
-            self._session.wall.signal(self._number, number, group=number in (*_FROM_KEYS, signal.SIGCONT))
+            self._session.wall.signal(_NUMBER, number, group=number in (*_FROM_KEYS, signal.SIGCONT))
 
     def _stop_too(self) -> None:
         """The shell watches this process and its group, not the command."""
@@ -122,19 +123,17 @@ class Job:
         # The kernel does not stop a group that no shell could continue, and then no SIGCONT comes.
         self._forward(signal.SIGCONT)
 
-    def _failure(self, program: str, report: NotStarted) -> PinfoldError:
-        if report.cause:
-            return PinfoldError(report.cause)
-        denial = self._session.last_denial
-        if report.errno == errno.EACCES and denial:
-            reason = f": {denial.reason}" if denial.reason else ""
-            answer = f" (answer: {denial.answer.choice})" if denial.answer else ""
-            return PinfoldError(
-                f"{program} is refused by the rule `{denial.rule}` ({denial.source}){answer}{reason}",
-                EXIT_REFUSED,
-            )
-        if report.errno == errno.ENOENT:
-            return PinfoldError(
-                f"{program}: not found in the sandbox. Check its name and PATH.", EXIT_MISSING
-            )
-        return PinfoldError(f"{program}: {os.strerror(report.errno)}", EXIT_REFUSED)
+
+def launch_failure(program: str, report: NotStarted, denial: Record | None) -> PinfoldError:
+    if report.cause:
+        return PinfoldError(report.cause)
+    if report.errno == errno.EACCES and denial:
+        reason = f": {denial.reason}" if denial.reason else ""
+        answer = f" (answer: {denial.answer.choice})" if denial.answer else ""
+        return PinfoldError(
+            f"{program} is refused by the rule `{denial.rule}` ({denial.source}){answer}{reason}",
+            EXIT_REFUSED,
+        )
+    if report.errno == errno.ENOENT:
+        return PinfoldError(f"{program}: not found in the sandbox. Check its name and PATH.", EXIT_MISSING)
+    return PinfoldError(f"{program}: {os.strerror(report.errno)}", EXIT_REFUSED)

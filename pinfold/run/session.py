@@ -1,16 +1,18 @@
 """One sandbox from start to end: it serves the wall's reports, and owns the log, the broker and the proxy."""
 
+import contextlib
 import os
 import select
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from fsguard.wall import Asked, Command, Decided, Exited, NotStarted, Stopped
+from fsguard.wall import Asked, Command, Decided, Exited, NotStarted, Started, Stopped
 from fsguard.wall import Session as ProcessSession
 from pinfold import places
 from pinfold.approval.broker import Broker, Question
+from pinfold.config.options import Options
 from pinfold.config.settings import Settings
 from pinfold.control import ControlServer, Handlers
 from pinfold.errors import PinfoldError
@@ -20,6 +22,10 @@ from pinfold.run import expose, walls
 from pinfold.run.hosts import LiveHosts
 from pinfold.run.outlet import Outlet
 from pinfold.run.records import Recorder
+
+if TYPE_CHECKING:
+    from pinfold.limits.limiter import Limiter
+    from pinfold.log.export import Exports
 
 # A command that ends sooner, and makes no connection, never pays for loading the proxy.
 _PROXY_DELAY_SECONDS = 0.1
@@ -34,6 +40,15 @@ class PolicySource(NamedTuple):
     save: Callable[[str, str, str], object]
 
 
+def answer_saver(options: Options, environ: Mapping[str, str], cwd: str) -> Callable[[str, str, str], None]:
+    def save(action: str, kind: str, rule: str) -> None:
+        from pinfold.config import edit
+
+        edit.save_answer(options, environ, cwd, action, kind, rule)
+
+    return save
+
+
 def can_ask(settings: Settings) -> bool:
     asks_files = any(rule.kind.startswith("ask") for rule in settings.guard.files.rules)
     asks = asks_files or settings.hosts.can_ask or settings.guard.commands.can_ask
@@ -46,8 +61,15 @@ def proxy_variables(url: str) -> dict[str, str]:
     return lower | {name.upper(): value for name, value in lower.items()}
 
 
+def _fixed_at_launch(settings: Settings) -> tuple[object, ...]:
+    return settings.environment, settings.expose, settings.limits, settings.collectors
+
+
 class Session:
-    """Make it before the process has a second thread, since the wall forks."""
+    """Make it before the process has a second thread, since the wall forks.
+
+    `settings` are those of the launch, and `current` those of the last reload.
+    """
 
     def __init__(
         self,
@@ -58,37 +80,50 @@ class Session:
         task: str = "",
         terminal: str | None = None,
         on_ask: Callable[[Question], str | None] | None = None,
+        on_denial: Callable[[Record], None] | None = None,
     ) -> None:
-        self.settings = settings
+        self.settings = self.current = settings
         self.hosts = LiveHosts(settings.hosts, settings.taint)
         self.recorder = Recorder(settings)
         self.problems: list[str] = []
         self.last_denial: Record | None = None
         self._source = source
-        self._commands = 0
+        self._on_denial = on_denial
+        self._failure: PinfoldError | None = None
+        self._limiter: Limiter | None = None
+        self._exports: Exports | None = None
+        self._control: ControlServer | None = None
         # A mask can cover only a folder that exists.
         places.make_private(places.state_folder(environ))
         places.make_private(settings.cache)
-        self.wall = walls.open_wall(settings, terminal)
-        try:
+        with contextlib.ExitStack() as undo:
+            if settings.limits:
+                from pinfold.limits import limiter
+
+                self._limiter = limiter.Limiter(settings.limits, environ)
+                undo.callback(self._limiter.close)
+            self.wall = walls.open_wall(settings, terminal)
+            undo.callback(self.wall.close)
             self._exposed = [] if self.wall.shares_loopback else expose.listen(settings.expose)
             self.outlet = Outlet(settings, environ)
             self.outlet.publish(self.wall.publish)
-        except BaseException:
-            self.wall.close()
-            raise
+            undo.pop_all()
         mirror, self._denials_path = self.wall.publish("denials.jsonl")
         secrets = self.outlet.secret_values
         self.log = RunLog(environ, settings.workspace, task=task, secrets=secrets, mirror=mirror)
         self.broker = Broker(*settings.approval, source.save, home=environ.get("HOME", ""), on_ask=on_ask)
-        self._control: ControlServer | None = None
         try:
             handlers = Handlers(self.broker.questions, self.broker.answer, self.reload)
             self._control = ControlServer(environ, settings.workspace, self.log.run, handlers)
         except OSError as error:
             self.report_problem(f"`approve` and `allow` could not reach this run: {error.strerror}")
         self._proxy_due: float | None = time.monotonic() + _PROXY_DELAY_SECONDS
-        self._proxy_lost, self._report_proxy_lost = os.pipe()
+        self._failed, self._report_failure = os.pipe()
+        try:
+            self._start_watchers(environ)
+        except BaseException:
+            self.close()
+            raise
 
     def environment(self) -> dict[str, str]:
         port = self.wall.listeners.proxy[0].getsockname()[1]
@@ -103,21 +138,26 @@ class Session:
 
     def spawn(
         self,
+        number: int,
         arguments: Sequence[str],
         folder: str,
         streams: Sequence[int],
         session: ProcessSession,
         task: str = "",
-    ) -> int:
-        self._commands += 1
-        command = Command(self._commands, tuple(arguments), self.environment(), folder, task, session)
-        self.wall.spawn(command, streams)
-        return command.number
+        variables: Mapping[str, str] | None = None,
+    ) -> None:
+        environment = {**self.environment(), **(variables or {})}
+        rlimits = self._limiter.rlimits if self._limiter else ()
+        self.wall.spawn(
+            Command(number, tuple(arguments), environment, folder, task, session, rlimits), streams
+        )
 
-    def wait(self, also: int) -> NotStarted | Stopped | Exited | None:
+    def wait(self, also: int) -> Started | NotStarted | Stopped | Exited | None:
         """Serve the sandbox until a command changes state, or, giving None, until `also` is readable."""
         while True:
             readable = self._select(also)
+            if self._failure:
+                raise self._failure
             if self.wall.fileno() in readable:
                 report = self.wall.receive()
                 if isinstance(report, Decided):
@@ -125,16 +165,25 @@ class Session:
                         self.record(self.recorder.of_event(event))
                 elif isinstance(report, Asked):
                     self._ask(report)
-                elif isinstance(report, NotStarted | Stopped | Exited):
+                else:
+                    if self._limiter and isinstance(report, Exited):
+                        self._limiter.note_exit(report.status)
+                    if self._failure:
+                        raise self._failure
                     return report
-            if self._proxy_lost in readable:
-                raise PinfoldError(f"the proxy has failed, so the command was ended: {self.problems[-1]}")
             if also in readable:
                 return None
+
+    def fail(self, error: PinfoldError) -> None:
+        """From any thread: have `wait` raise this."""
+        self._failure = self._failure or error
+        os.write(self._report_failure, b"!")
 
     def record(self, record: Record) -> None:
         if record.decision == "deny":
             self.last_denial = record
+            if self._on_denial:
+                self._on_denial(record)
         self.log.write(record)
 
     def report_problem(self, problem: str) -> None:
@@ -152,12 +201,9 @@ class Session:
         if not self.outlet.update(settings):
             return self.outlet.NEEDS_RESTART
         self.hosts.hosts, self.hosts.taint = settings.hosts, settings.taint
-        self.recorder = Recorder(settings)
+        self.current, self.recorder = settings, Recorder(settings)
         whole = self.wall.update(settings.guard)
-        at_launch = (settings.environment, settings.expose) == (
-            self.settings.environment,
-            self.settings.expose,
-        )
+        at_launch = _fixed_at_launch(settings) == _fixed_at_launch(self.settings)
         return "applied" if whole and at_launch else "some of the change needs a restart"
 
     def close(self) -> None:
@@ -167,11 +213,25 @@ class Session:
             self._control.close()
         for event in self.wall.close():
             self.record(self.recorder.of_event(event))
+        if self._limiter:
+            self._limiter.close()
+            self.problems += self._limiter.remarks
         self.log.close()
         self.problems += self.broker.problems
+        if self._exports:
+            self.problems += self._exports.close()
+
+    def _start_watchers(self, environ: Mapping[str, str]) -> None:
+        if urls := self.settings.collectors:
+            from pinfold.log import export
+
+            export.require_sdk()
+            self._exports = export.Exports(urls, self.log, self.settings.workspace, environ)
+        if self._limiter:
+            self._limiter.watch(self.wall.pids, self.record, self.fail)
 
     def _select(self, also: int) -> list[int]:
-        watched = [self.wall.fileno(), self._proxy_lost, also]
+        watched = [self.wall.fileno(), self._failed, also]
         if self._proxy_due is None:
             return select.select(watched, [], [])[0]
         callers = [*self._exposed, *(listener for group in self.wall.listeners for listener in group)]
@@ -188,8 +248,7 @@ class Session:
 
             network.serve(self, self._exposed)
         except BaseException as error:
-            self.problems.append(repr(error))
-            os.close(self._report_proxy_lost)
+            self.fail(PinfoldError(f"the proxy has failed, so the command was ended: {error!r}"))
 
     def _ask(self, question: Asked) -> None:
         record = self.recorder.of_event(question.event)

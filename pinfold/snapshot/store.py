@@ -53,7 +53,7 @@ class Snapshot(NamedTuple):
 
 
 def folder_of(environ: places.Environ, workspace: str) -> str:
-    return os.path.join(places.state_folder(environ), "snapshots", places.workspace_key(workspace))
+    return os.path.join(places.snapshots_folder(environ), places.workspace_key(workspace))
 
 
 def name_of(data: bytes) -> str:

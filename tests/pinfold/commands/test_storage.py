@@ -35,7 +35,7 @@ def test_sizes_are_shown_by_workspace_without_following_links(scratch, capsys):
     (scratch.workspace / "big").write_bytes(bytes(1_000_000))
     (fill_cache(scratch) / "link").symlink_to(scratch.workspace)
     run()
-    assert f"5.0 kB  {scratch.workspace}\n" in capsys.readouterr().out
+    assert f"5.0 kB   0 bytes  {scratch.workspace}\n" in capsys.readouterr().out
 
 
 def test_clearing_copes_with_links_locked_folders_and_depth(scratch):

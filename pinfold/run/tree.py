@@ -1,0 +1,81 @@
+"""The sandbox's processes as the host sees them. Any of them can end between two looks."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+import psutil
+
+Value = TypeVar("Value")
+
+_MOST_SWEEPS = 20
+
+
+def members(root: int) -> list[psutil.Process]:
+    """All that descends from `root`."""
+    try:
+        return psutil.Process(root).children(recursive=True)
+    except psutil.NoSuchProcess:
+        return []
+
+
+def each(
+    processes: Iterable[psutil.Process], look: Callable[[psutil.Process], Value]
+) -> dict[psutil.Process, Value]:
+    found = {}
+    for process in processes:
+        with contextlib.suppress(psutil.Error, ProcessLookupError):
+            found[process] = look(process)
+    return found
+
+
+def cpu_seconds(root: int, processes: Iterable[psutil.Process]) -> float:
+    """A process that has been waited for lives on in its parent's figures.
+
+    Parents come first, so one that ends meanwhile is missed for a sample rather than counted twice.
+    """
+    reaped = sum(psutil.Process(root).cpu_times()[2:4]) if psutil.pid_exists(root) else 0.0
+    return reaped + sum(each(processes, lambda process: sum(process.cpu_times()[:4])).values())
+
+
+def task_count(processes: Iterable[psutil.Process]) -> int:
+    return sum(each(processes, psutil.Process.num_threads).values())
+
+
+def is_counted_apart(root: int) -> bool:
+    """RLIMIT_NPROC counts the tasks of a user namespace apart from the user's others."""
+    return sys.platform == "linux" and not os.path.samefile(f"/proc/{root}/ns/user", "/proc/self/ns/user")
+
+
+def user_task_count() -> int:
+    """As RLIMIT_NPROC counts: with threads on Linux, and without on macOS."""
+    owners = each(psutil.process_iter(), lambda process: process.uids().real)
+    own = [process for process, owner in owners.items() if owner == os.getuid()]
+    return task_count(own) if sys.platform == "linux" else len(own)
+
+
+def hog(processes: Iterable[psutil.Process], most_bytes: float) -> psutil.Process | None:
+    """The largest process, if together they use more than `most_bytes`."""
+    sizes = each(processes, lambda process: process.memory_info().rss)
+    if sum(sizes.values()) > most_bytes and sys.platform == "linux":
+        # Slower to read, but a page that several share counts once.
+        sizes = each(sizes, lambda process: process.memory_full_info().pss)
+    return max(sizes, key=sizes.__getitem__) if sum(sizes.values()) > most_bytes else None
+
+
+def kill_marked(root: int, variable: str, value: str) -> None:
+    """Kill those that were started with this variable, their process groups, and their descendants."""
+    killed: set[psutil.Process] = set()
+    groups: set[int] = set()
+    for _ in range(_MOST_SWEEPS):
+        group_of = each(members(root), lambda process: os.getpgid(process.pid))
+        marks = each(group_of, lambda process: process.environ().get(variable))
+        groups |= {group_of[process] for process, mark in marks.items() if mark == value}
+        found = {process for process, group in group_of.items() if group in groups}
+        found |= {child for process in found for child in members(process.pid)}
+        if found <= killed:
+            return
+        each(found - killed, psutil.Process.kill)
+        killed |= found

@@ -1,0 +1,77 @@
+"""Getting started: `init`, `doctor` and shell completion."""
+
+import re
+
+import pytest
+
+from tests.e2e.harness.servers import network
+
+
+@pytest.mark.once
+def test_init_writes_a_trusted_policy_from_what_the_repository_holds(box, need):
+    box.native(need("git"), "init", "-q").ok()
+    box.native("git", "remote", "add", "origin", "git@github.com:example/app.git").ok()
+    for name in ("CLAUDE.md", "package.json", "src/main.js"):
+        box.write(name)
+    assert "Presets: claude-code, node, github." in box.pinfold("init", cwd="src").ok()
+    assert box.run("echo", "ran").ok() == "ran\n"
+    assert box.pinfold("check", "host", "registry.npmjs.org").returncode == 0
+    assert box.pinfold("check", "host", "pypi.org").returncode == 1
+
+    before = box.read("sandbox.toml")
+    again = box.pinfold("init")
+    assert (again.returncode, "exists" in again.stderr, box.read("sandbox.toml")) == (125, True, before)
+
+
+@pytest.mark.once
+def test_init_refuses_home_and_unknown_presets(box):
+    assert "would govern every project" in box.pinfold("init", cwd="~/").stderr
+    assert "Did you mean `python`?" in box.pinfold("init", "--preset", "pyton").stderr
+    assert not box.path("sandbox.toml").exists() and not box.path("~/sandbox.toml").exists()
+
+
+def test_doctor_proves_each_promise_and_leaves_nothing(box):
+    report = box.pinfold("doctor", "-v").ok()
+    assert re.findall(r"(?m)^  ok +(\d)\. ", report) == list("1234567")
+    assert "read ~/.aws/credentials: blocked" in report
+    assert "a listed host, by the proxy: works" in report
+    assert not list(box.workspace.iterdir())
+    assert not list(box.path("~/.cache/pinfold").glob("doctor-*"))
+
+
+@pytest.mark.once
+def test_doctor_lists_broad_and_unused_rules(box, sites):
+    box.policy(network=network(sites.ok.endpoint, "idle.test", "*.github.io"), env={"pass": ["*"]})
+    box.config = None
+    assert sites.ok.greeting in box.reach([("http", "ok.test", sites.ok.port)])[0]
+    report = box.pinfold("doctor").ok()
+    assert "allow *.github.io (sandbox.toml): anybody can get a name under github.io" in report
+    assert "pass * (sandbox.toml): passes variables that often hold secrets" in report
+    assert "allow idle.test (sandbox.toml): never reached" in report
+    assert sites.ok.endpoint not in report
+
+
+@pytest.mark.once
+def test_doctor_checks_the_machine_though_the_policy_is_broken(box):
+    box.write("sandbox.toml", 'mdoe = "strict"\n')
+    report = box.pinfold("doctor").ok()
+    assert "Did you mean `mode`?" in report and "Every promise held." in report
+
+
+SHELLS = {
+    "bash": (["--norc", "-i"], 'eval "$(pinfold completion bash)"'),
+    "zsh": (["-f", "-i"], 'autoload -U compinit; compinit -u -D; eval "$(pinfold completion zsh)"'),
+    "fish": (["--no-config", "-i"], "pinfold completion fish | source"),
+}
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("shell", SHELLS)
+def test_tab_completes_commands_flags_and_presets(box, terminal, need, shell):
+    flags, setup = SHELLS[shell]
+    path = f"{box.program.parent}:{box.environment['PATH']}"
+    box.start_native(need(shell), *flags, env={"PATH": path, "TERM": "vt100"}, **terminal.attached)
+    terminal.type(f"{setup}; printf 'set%s\\n' up\n")
+    terminal.expect("setup")
+    terminal.type("pinfold che\t--pre\tpyth\tho\tpypi.org\n")
+    terminal.expect("allow pypi.org:443")
