@@ -1,0 +1,194 @@
+"""The process that holds one `Sandbox`. Its main thread serves the wall, and a second one the host."""
+
+import contextlib
+import errno
+import os
+import signal
+import socket
+import threading
+import time
+from typing import NoReturn, cast
+
+from egress.policy import HostPolicy
+from fsguard.channel import Channel
+from fsguard.wall import Exited, NotStarted, Started, WallError
+from pinfold.api import grants
+from pinfold.api.messages import Check, Choice, Closed, Ended, Kill, Open, Opened, Reply, Signal, Spawn
+from pinfold.config.load import load_settings
+from pinfold.config.queries import verdict_on
+from pinfold.config.settings import Settings
+from pinfold.errors import PinfoldError
+from pinfold.log.record import Record, timestamp
+from pinfold.run.job import launch_failure
+from pinfold.run.session import PolicySource, Session, answer_saver
+
+CALL_VARIABLE = "PINFOLD_CALL"
+MOST_DENIALS = 1000
+_HOST_CHECK_SECONDS = 0.5
+
+
+class Call:
+    """`denials` has each distinct record, with its count and its last time."""
+
+    def __init__(self, request: Spawn) -> None:
+        self.request = request
+        self.denials: dict[Record, tuple[int, float]] = {}
+
+    def add(self, record: Record) -> None:
+        if record in self.denials or len(self.denials) < MOST_DENIALS:
+            self.denials[record] = (self.denials.get(record, (0, 0))[0] + 1, time.time())
+
+    def records(self, run: str) -> tuple[Record, ...]:
+        return tuple(
+            record._replace(run=run, repeats=count, time=timestamp(last))
+            for record, (count, last) in self.denials.items()
+        )
+
+
+class Supervisor:
+    def __init__(self, host: Channel, request: Open) -> None:
+        self._host, self._request, self._options = host, request, request.options
+        self._calls: dict[int, Call] = {}
+        self._lock = threading.Lock()
+        if request.grants:
+            self._options = grants.widened(request.options, request.grants, self._load())
+        settings = self._load()
+        notes = list(settings.notes)
+        if request.grants:
+            grants.refuse_if_idle(request.grants, settings)
+        elif request.snapshot or settings.snapshot:
+            from pinfold.snapshot import history
+
+            include = settings.snapshot_include
+            history.take(settings.workspace, include, "a Sandbox", os.environ, notes.append, quiet=True)
+        source = PolicySource(self._load, answer_saver(request.options, os.environ, request.cwd))
+        self.session = Session(settings, source, os.environ, on_ask=self._tell, on_denial=self._note)
+        opened = Opened(self.session.wall.name, settings.workspace, self.session.log.run, tuple(notes))
+        self._tell(Reply(request.number, opened))
+
+    def serve(self, parent: int) -> Exception:
+        """Until the sandbox has ended. Gives what later calls are to raise."""
+        done, finish = os.pipe()
+        threading.Thread(target=self._serve_host, args=(finish,), daemon=True).start()
+        threading.Thread(target=_watch_parent, args=(parent, finish), daemon=True).start()
+        last = None
+        try:
+            while not last and (report := self.session.wait(done)):
+                if isinstance(report, Started):
+                    self._tell(Reply(report.number, None))
+                elif isinstance(report, NotStarted | Exited) and (reply := self._conclude(report)):
+                    if self._request.grants:
+                        last = reply
+                    else:
+                        self._tell(reply)
+        except (PinfoldError, WallError) as error:
+            return error if isinstance(error, PinfoldError) else PinfoldError(str(error))
+        finally:
+            self.session.close()
+        if last:  # Only now has the last process that held the grants gone.
+            self._tell(last)
+        return PinfoldError("the sandbox is closed.")
+
+    def _load(self) -> Settings:
+        settings = load_settings(self._options, os.environ, self._request.cwd, ask=False)
+        # The exposed ports are the main sandbox's.
+        return settings._replace(expose=()) if self._request.grants else settings
+
+    def _tell(self, message: object) -> None:
+        with contextlib.suppress(ConnectionError):
+            self._host.send(message)
+
+    def _note(self, record: Record) -> None:
+        with self._lock:
+            for call in self._calls.values():
+                if record.task == call.request.task or record.kind == "limit":
+                    call.add(record)
+
+    def _conclude(self, report: NotStarted | Exited) -> Reply | None:
+        with self._lock:
+            if (call := self._calls.pop(report.number, None)) is None:
+                return None
+        denials, program = call.records(self.session.log.run), call.request.arguments[0]
+        if isinstance(report, Exited):
+            return Reply(call.request.ending, Ended(report.status, denials))
+        failure = launch_failure(program, report, denials[-1] if denials else None)
+        return Reply(report.number, OSError(report.errno or errno.EIO, str(failure)))
+
+    def _serve_host(self, finish: int) -> None:
+        try:
+            while self._obey(*self._host.receive()):
+                pass
+        except EOFError:
+            pass
+        except Exception as error:
+            self.session.fail(PinfoldError(f"the sandbox failed: {error!r}"))
+        os.write(finish, b"!")
+
+    def _obey(self, message: object, streams: list[int]) -> bool:
+        if isinstance(message, Spawn):
+            self._spawn(message, streams)
+        elif isinstance(message, Signal):
+            self.session.wall.signal(message.command, message.signal_number)
+        elif isinstance(message, Kill):
+            from pinfold.run import tree
+
+            tree.kill_marked(self.session.wall.pids[-1], CALL_VARIABLE, str(message.command))
+            self.session.wall.signal(message.command, signal.SIGKILL, group=True)
+        elif isinstance(message, Check):
+            self._tell(Reply(message.number, self._check(message)))
+        elif isinstance(message, Choice):
+            self.session.broker.answer(*message)
+        else:
+            return False
+        return True
+
+    def _spawn(self, request: Spawn, streams: list[int]) -> None:
+        number, _, arguments, folder, variables, task = request
+        with self._lock:
+            self._calls[number] = Call(request)
+        try:
+            marked = {**variables, CALL_VARIABLE: str(number)}
+            self.session.spawn(number, arguments, folder, streams, "own", task, marked)
+        except WallError as error:
+            with self._lock:
+                del self._calls[number]
+            self._tell(Reply(number, PinfoldError(str(error))))
+            if self._request.grants:
+                self.session.fail(PinfoldError(str(error)))
+        for stream in streams:
+            os.close(stream)
+
+    def _check(self, request: Check) -> object:
+        # The live hosts know whether a secret has been read.
+        settings = self.session.current._replace(hosts=cast(HostPolicy, self.session.hosts))
+        try:
+            return verdict_on(settings, request.kind, request.words, self._request.cwd)[1]
+        except (PinfoldError, OSError, ValueError) as error:
+            return error
+
+
+def _watch_parent(parent: int, finish: int) -> None:
+    """A child that the host has forked can keep the channel open after the host has died."""
+    while os.getppid() == parent:
+        time.sleep(_HOST_CHECK_SECONDS)
+    os.write(finish, b"!")
+
+
+def main(descriptor: str, parent: str) -> NoReturn:
+    os.set_inheritable(int(descriptor), False)
+    host, problems = Channel(socket.socket(fileno=int(descriptor))), []
+    with contextlib.suppress(EOFError, ConnectionError):
+        request, _ = host.receive()
+        assert isinstance(request, Open)
+        try:
+            supervisor = Supervisor(host, request)
+        except (PinfoldError, WallError, OSError) as error:
+            cause: Exception = error if isinstance(error, PinfoldError) else PinfoldError(str(error))
+        else:
+            cause, session = supervisor.serve(int(parent)), supervisor.session
+            problems = session.problems
+            if session.log.failure:
+                problems.append(f"the log lacks records: {session.log.path}: {session.log.failure}")
+        host.send(Closed(cause, problems))
+    # The proxy's thread may be in the middle of an import, and nothing is left to clean up.
+    os._exit(0)
