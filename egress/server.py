@@ -46,8 +46,9 @@ def inspector_for(checkpoint: Checkpoint, inspection: "Inspection") -> "Inspecto
 class Egress:
     """Use it from one thread, the one whose loop runs `serve`. `policy` may be assigned from any.
 
-    `token` is a password that the proxy's port then requires. With `real_addresses`, DNS answers hold the
-    true addresses instead of stand-ins. `lookup` replaces the system's resolver.
+    `token` is a password that the proxy's port then requires. With `only_announced`, it serves no
+    connection that `announce` was not told of. With `real_addresses`, DNS answers hold the true addresses
+    instead of stand-ins. `lookup` replaces the system's resolver.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class Egress:
         upstream: Upstream | None = None,
         inspection: "Inspection | None" = None,
         token: str | None = None,
+        only_announced: bool = False,
         real_addresses: bool = False,
         limits: Limits = Limits(),  # noqa: B008
         lookup: Lookup = system_lookup,
@@ -75,6 +77,7 @@ class Egress:
         self._tasks: dict[asyncio.Task[None], socket.socket | None] = {}
         self._paused: dict[int, asyncio.TimerHandle] = {}
         self._most_connections = limits.connections
+        self._only_announced = only_announced
 
     @property
     def policy(self) -> Decider:
@@ -184,8 +187,12 @@ class Egress:
                 self._paused[listener.fileno()] = resume
                 return
             connection.setblocking(False)
-            note = self._notes.pop((service, peer[1]))
-            if len(self._tasks) >= self._most_connections or (service == "direct" and note is None):
+            # Another program could take the same port on another loopback address.
+            note = self._notes.pop((service, peer[1])) if peer[0] in LOCALHOST else None
+            if note is None and (service == "direct" or self._only_announced):
+                with connection:
+                    reset_on_close(connection)
+            elif len(self._tasks) >= self._most_connections:
                 self._turn_away(service, connection)
             else:
                 self._start(self._converse(service, Wire(connection), note), connection)

@@ -67,6 +67,9 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "once: is slow, or the same on every wall, and is not repeated on each"
     )
+    config.addinivalue_line(
+        "markers", "machines(*names): runs on these of tests/e2e/harness/machines.py only"
+    )
     try:
         isolate(config)
     except OSError as error:
@@ -75,6 +78,7 @@ def pytest_configure(config):
 
 def pytest_addoption(parser):
     parser.addoption("--promise", type=int, metavar="N", help="run only the tests of this promise")
+    parser.addoption("--machine", action="append", metavar="NAME", help="play only this machine, as `plain`")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -1,11 +1,78 @@
-from fsguard.linux.wall import NamespaceWall
+"""Chooses between the two Linux walls by trying, and names what this machine cannot hold."""
+
+import os
+import sys
+
+from fsguard.linux import features as kernel_features
+from fsguard.linux.features import Features
+from fsguard.linux.mounts import NamespacesRefusedError
+from fsguard.linux.wall import LinuxWall, NamespaceWall
+from fsguard.paths import Mode
 from fsguard.policy import Policy
-from fsguard.wall import Description, Wall
+from fsguard.wall import Description, WallError
+
+_APPARMOR_SWITCH = "/proc/sys/kernel/apparmor_restrict_unprivileged_userns"
+_DIFFERENCES = (
+    "servers inside listen on the host's loopback, where other programs can reach them",
+    "/tmp is closed: programs must use $TMPDIR",
+    "the names of hidden files are visible, and each read passes through the gate, which is slower",
+)
+
+
+def losses(features: Features, mode: Mode) -> dict[str, str]:
+    """What cannot be held, by the name under which a user may accept that."""
+    if features.landlock:
+        return {}
+    lost = {"other-processes": "the tree can open the pipes and memory files of your other processes"}
+    if mode == "strict":
+        lost["program-places"] = "a racing thread can start a program from any folder"
+    return lost
+
+
+def apparmor_profile(python: str) -> str:
+    body = f'profile pinfold "{python}" flags=(unconfined) {{\n  userns,\n}}'
+    return f"abi <abi/4.0>,\ninclude <tunables/global>\n{body}"
+
+
+def _refuse_losses(lost: dict[str, str], accepted: frozenset[str]) -> None:
+    if refused := [name for name in lost if name not in accepted]:
+        raise WallError(
+            "this kernel has no Landlock, or a container refuses its calls. Without it:\n"
+            + "".join(f"  {name}: {lost[name]}\n" for name in refused)
+            + "Add `landlock` to the kernel's `lsm=` boot parameter, or let the container make the "
+            f"landlock_* calls. To run all the same: {' '.join(f'--accept-loss {name}' for name in refused)}"
+        )
+
+
+def open_wall(policy: Policy, terminal: str | None, accepted: frozenset[str]) -> LinuxWall:
+    """Call this before the process has a second thread. `terminal` is the one that commands will get."""
+    features = kernel_features.probe()
+    _refuse_losses(losses(features, policy.files.mode), accepted)
+    if not features.landlock:
+        why = "there is no Landlock, so the gate holds all by itself"
+    elif not features.copies_descriptors:
+        why = "pidfd_getfd is refused, as in a container"
+    else:
+        try:
+            return NamespaceWall(policy, features, terminal)
+        except NamespacesRefusedError as refusal:
+            why = str(refusal)
+    from fsguard.linux.bare.wall import BareWall
+
+    return BareWall(policy, features, terminal, why)
 
 
 def describe(policy: Policy, accepted: frozenset[str]) -> Description:
-    return Description("namespaces")
-
-
-def open_wall(policy: Policy, terminal: str | None, accepted: frozenset[str]) -> Wall:
-    return NamespaceWall(policy, terminal)
+    wall = open_wall(policy, None, accepted)
+    wall.close()
+    if isinstance(wall, NamespaceWall):
+        return Description(wall.name)
+    lost = losses(wall.features, policy.files.mode)
+    notes = [*_DIFFERENCES, *(f"accepted loss `{name}`: {what}" for name, what in lost.items())]
+    if not lost and os.path.exists(_APPARMOR_SWITCH):
+        notes.append(
+            "For the wall with namespaces, save this as /etc/apparmor.d/pinfold and load it with "
+            "`apparmor_parser -r`. It lets all that this Python runs make user namespaces.\n"
+            + apparmor_profile(os.path.realpath(sys.executable))
+        )
+    return Description(wall.name, wall.why, tuple(notes))

@@ -1,6 +1,5 @@
 """What this kernel can do, from one table."""
 
-import errno
 import os
 from typing import NamedTuple
 
@@ -10,13 +9,16 @@ from fsguard.wall import WallError
 OLDEST_LINUX = (5, 15)
 _LANDLOCK_VERSION, _LANDLOCK_ERRATA = 1, 2
 _SIGNAL_ERRATUM = 1 << 1
+_YAMA = "/proc/sys/kernel/yama/ptrace_scope"
 
 
 class Features(NamedTuple):
+    # The version of its interface, or 0 without Landlock.
     landlock: int
-    # Landlock governs links and renames between folders, and truncation.
+    # Landlock governs links and renames between folders, truncation, and TCP ports.
     refer: bool
     truncate: bool
+    ports: bool
     # Landlock keeps signals and abstract sockets inside the tree.
     scopes: bool
     # Landlock governs unix sockets reached by path, addressed datagrams included.
@@ -25,26 +27,61 @@ class Features(NamedTuple):
     killable_wait: bool
     # A trapped call hands its CPU straight to the gate.
     synchronous_wake: bool
+    # The gate can take a copy of the tree's sockets. Docker's default filter refuses that.
+    copies_descriptors: bool
 
 
-def features_of(release: tuple[int, int], landlock: int, signal_erratum_fixed: bool = True) -> Features:
+def features_of(
+    release: tuple[int, int], landlock: int, signal_erratum_fixed: bool = True, copies: bool = True
+) -> Features:
     return Features(
         landlock=landlock,
         refer=landlock >= 2,
         truncate=landlock >= 3,
+        ports=landlock >= 4,
         # Before the erratum's fix, scoped threads of one process could not signal each other.
         scopes=landlock >= 6 and signal_erratum_fixed,
         unix_paths=landlock >= 9,
         killable_wait=release >= (5, 19),
         synchronous_wake=release >= (6, 6),
+        copies_descriptors=copies,
     )
 
 
-def _signal_erratum_fixed() -> bool:
+def _ask_landlock(question: int) -> int:
     try:
-        return bool(kernel.syscall("landlock_create_ruleset", 0, 0, _LANDLOCK_ERRATA) & _SIGNAL_ERRATUM)
+        return kernel.syscall("landlock_create_ruleset", 0, 0, question)
+    except OSError:
+        return 0
+
+
+def _copies_descriptors() -> bool:
+    try:
+        with open(os.pidfd_open(os.getpid()), "rb", buffering=0) as own:
+            os.close(kernel.syscall("pidfd_getfd", own.fileno(), own.fileno(), 0))
     except OSError:
         return False
+    return True
+
+
+def _check_gate_can_see() -> None:
+    """The gate reads each trapped call's arguments from the caller's memory and its /proc folder."""
+    if not os.path.exists("/proc/self") or os.readlink("/proc/self") != str(os.getpid()):
+        raise WallError("the sandbox needs this PID namespace's own /proc. Mount one.")
+    try:
+        kernel.syscall("process_vm_readv", os.getpid(), 0, 0, 0, 0, 0)
+    except OSError as error:
+        raise WallError(
+            f"the sandbox needs process_vm_readv, which is refused ({error.strerror}). "
+            "In a container, use Docker 23 or later, or allow that call in the seccomp profile."
+        ) from None
+    if os.path.exists(_YAMA):
+        with open(_YAMA, "rb") as scope:
+            if int(scope.read()) > 1:
+                raise WallError(
+                    "the sandbox must read its own children's memory, which this kernel forbids. "
+                    "Set the sysctl kernel.yama.ptrace_scope to 1."
+                )
 
 
 def probe() -> Features:
@@ -53,12 +90,6 @@ def probe() -> Features:
     release = (int(major), int(minor))
     if release < OLDEST_LINUX:
         raise WallError(f"the sandbox needs Linux 5.15 or later, and this is {text}. Upgrade the kernel.")
-    try:
-        landlock = kernel.syscall("landlock_create_ruleset", 0, 0, _LANDLOCK_VERSION)
-    except OSError as error:
-        if error.errno == errno.EOPNOTSUPP:
-            fix = "Add `landlock` to the kernel's `lsm=` boot parameter."
-        else:
-            fix = "Use a kernel with CONFIG_SECURITY_LANDLOCK, and let a container make its calls."
-        raise WallError(f"the sandbox needs Landlock, which is missing ({error.strerror}). {fix}") from None
-    return features_of(release, landlock, _signal_erratum_fixed())
+    _check_gate_can_see()
+    erratum_fixed = bool(_ask_landlock(_LANDLOCK_ERRATA) & _SIGNAL_ERRATUM)
+    return features_of(release, _ask_landlock(_LANDLOCK_VERSION), erratum_fixed, _copies_descriptors())

@@ -15,6 +15,8 @@ _FIRST_THIRTEEN = (1 << 13) - 1
 _REFER, _TRUNCATE, _RESOLVE_UNIX = 1 << 13, 1 << 14, 1 << 16
 _SCOPE_ABSTRACT_SOCKETS, _SCOPE_SIGNALS = 1, 2
 _RULE_PATH_BENEATH = 1
+# No port is granted, since the gate makes these calls.
+_BIND_AND_CONNECT = 3
 
 
 def handled_rights(features: Features) -> int:
@@ -58,10 +60,12 @@ def _grant_stream(ruleset: int, stream: int, writing: int) -> None:
 
 
 def restrict(layout: Layout, features: Features, streams: Iterable[int]) -> None:
+    if not features.landlock:
+        return
     handled = handled_rights(features)
     scopes = _SCOPE_ABSTRACT_SOCKETS | _SCOPE_SIGNALS if features.scopes else 0
     # An older kernel takes a longer structure, provided that the fields it does not know are zero.
-    attributes = struct.pack("QQQ", handled, 0, scopes)
+    attributes = struct.pack("QQQ", handled, _BIND_AND_CONNECT if features.ports else 0, scopes)
     ruleset = kernel.syscall("landlock_create_ruleset", attributes, len(attributes), 0)
     writing = (WRITE_FILE | _TRUNCATE) & handled
     _grant_paths(ruleset, layout.readable, READ_FILE | READ_DIR)

@@ -30,6 +30,8 @@ class Layout(NamedTuple):
     readable: tuple[bytes, ...]
     runnable: tuple[bytes, ...]
     reads: Reads
+    # Whether the wall keeps devices and host processes from an `open` that continues.
+    bounds_opens: bool = True
 
     def mount_of(self, path: bytes) -> Mount:
         return _nearest(self.mounts, path)

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from fsguard.wall import WallError
+
 
 class Ready(NamedTuple):
     """From the gate it carries the listeners, and the folder for published files."""
@@ -10,7 +12,7 @@ class Ready(NamedTuple):
 
 
 class Broken(NamedTuple):
-    cause: str
+    error: WallError
 
 
 class Confined(NamedTuple):

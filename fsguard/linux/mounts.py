@@ -31,6 +31,10 @@ _DEVICE_LINKS = {
 }
 
 
+class NamespacesRefusedError(WallError):
+    """This machine does not let the wall with namespaces be built. The other wall may serve."""
+
+
 def _restrict(descriptor: int, path: bytes, attributes: int) -> None:
     request = struct.pack("QQQQ", attributes, 0, 0, 0)
     kernel.syscall("mount_setattr", descriptor, path, AT_EMPTY_PATH | _AT_RECURSIVE, request, len(request))
@@ -78,7 +82,7 @@ def _cover_file(path: bytes, name: bytes) -> None:
     _attach(_clone(PUBLISHED + b"/" + name, _READ_ONLY), path)
 
 
-def _other_procs() -> list[bytes]:
+def other_procs() -> list[bytes]:
     """Mounts of the host's /proc, as a chroot has. They show the host's processes, the gate among them."""
     with open("/proc/self/mountinfo", "rb") as table:
         points = [line.split(b" ")[4] for line in table if b" - proc " in line]
@@ -99,14 +103,17 @@ def _build_dev(devices: dict[bytes, int]) -> None:
     _create(PUBLISHED + b"/mask", 0)
 
 
-def _replace_name_service() -> None:
+def name_service_files() -> dict[bytes, bytes]:
     """The host's files name resolvers that are out of reach, and addresses that skip the host rules."""
     hostname = os.fsencode(os.uname().nodename)
-    contents = {
+    return {
         b"resolv.conf": b"nameserver %s\n" % RESOLVER.encode(),
         b"hosts": b"127.0.0.1 localhost %s\n::1 localhost ip6-localhost\n" % hostname,
     }
-    for name, content in contents.items():
+
+
+def _replace_name_service() -> None:
+    for name, content in name_service_files().items():
         if os.path.lexists(b"/etc/" + name):
             _create(PUBLISHED + b"/" + name, 0o444, content)
             _cover_file(b"/etc/" + name, name)
@@ -116,10 +123,14 @@ def _mount_proc() -> None:
     try:
         kernel.syscall("mount", b"proc", b"/proc", b"proc", _MS_NOSUID | _MS_NODEV | _MS_NOEXEC, 0)
     except PermissionError:
-        raise WallError(
-            "a fresh /proc was refused, as happens in a container that masks parts of its own. "
-            "Start the container with `--security-opt systempaths=unconfined`."
-        ) from None
+        raise NamespacesRefusedError("a fresh /proc is refused, as where parts of /proc are masked") from None
+
+
+def _stop_propagation() -> None:
+    try:
+        kernel.syscall("mount", 0, b"/", 0, _MS_REC | _MS_PRIVATE, 0)
+    except OSError as error:
+        raise NamespacesRefusedError(f"mounts are refused ({error.strerror})") from None
 
 
 def _mask(path: bytes, passable: bool) -> None:
@@ -137,12 +148,12 @@ def build(layout: Layout, terminal: bytes | None) -> None:
     """`terminal` is the caller's. It appears as /dev/console, so that `ttyname` has something to find."""
     root, *mounts = layout.mounts
     umask = os.umask(0)
-    kernel.syscall("mount", 0, b"/", 0, _MS_REC | _MS_PRIVATE, 0)
+    _stop_propagation()
     trees = {mount: _clone(mount.path, _attributes(mount)) for mount in mounts if mount.kind == "host"}
     devices = {path: _clone(path, _NO_SETUID | _READ_ONLY) for path in layout.devices}
     if terminal:
         devices[b"/dev/console"] = _clone(terminal, _NO_SETUID | _READ_ONLY)
-    other_procs = _other_procs()
+    procs = other_procs()
     # The kernel gives a user namespace a /proc no more writable than one that it has already.
     _mount_proc()
     proc = _clone(b"/proc", _NO_SETUID)
@@ -161,7 +172,7 @@ def build(layout: Layout, terminal: bytes | None) -> None:
             # What the host removed since the plan was made needs no mask.
             if (mount.kind, error.errno) != ("mask", errno.ENOENT):
                 raise OSError(error.errno, error.strerror, mount.path) from None
-    for path in other_procs:
+    for path in procs:
         _mask(path, passable=False)
     _replace_name_service()
     os.umask(umask)

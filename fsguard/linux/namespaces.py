@@ -8,19 +8,12 @@ import socket
 import struct
 
 from fsguard.linux import kernel
-from fsguard.linux.mounts import RESOLVER
-from fsguard.wall import Listeners, WallError
+from fsguard.linux.mounts import RESOLVER, NamespacesRefusedError
+from fsguard.wall import Listeners
 
 _USER, _MOUNT, _PID, _IPC, _NETWORK = 0x10000000, 0x20000, 0x20000000, 0x8000000, 0x40000000
 _SIOCSIFFLAGS, _SIOCSIFADDR, _IFF_UP = 0x8914, 0x8916, 1
 _BACKLOG = 4096
-
-_REFUSED = (
-    "this machine refuses the user namespace that the sandbox needs ({cause}). "
-    "Inside another sandbox, run pinfold outside it. "
-    "On Ubuntu 24.04 or later, give pinfold's Python an AppArmor profile with `userns,`. "
-    "In a container, allow `unshare` and `mount`. Elsewhere, see the sysctl user.max_user_namespaces."
-)
 
 
 def _write(path: str, text: str) -> None:
@@ -39,12 +32,15 @@ def enter() -> None:
         _start_loopback()
         kernel.empty_bounding_set()
     except OSError as error:
-        raise WallError(_REFUSED.format(cause=error.strerror)) from None
+        raise NamespacesRefusedError(f"user namespaces are refused ({error.strerror})") from None
 
 
 def fork_first_process() -> int:
     """As `os.fork`, into a new PID namespace. With `unshare`, the parent could start no more threads."""
-    return kernel.syscall("clone", _PID | signal.SIGCHLD, 0, 0, 0, 0)
+    try:
+        return kernel.syscall("clone", _PID | signal.SIGCHLD, 0, 0, 0, 0)
+    except OSError as error:
+        raise NamespacesRefusedError(f"PID namespaces are refused ({error.strerror})") from None
 
 
 def _start_loopback() -> None:
@@ -59,9 +55,10 @@ def _start_loopback() -> None:
         _write("/proc/sys/net/ipv4/tcp_max_tw_buckets", "0")
 
 
-def listen() -> Listeners:
+def listen(dns_port: int) -> Listeners:
     """The proxy takes a port that the kernel picks, so that the tree's servers can have any usual one."""
     dns_udp = socket.socket(type=socket.SOCK_DGRAM)
-    dns_udp.bind((RESOLVER, 53))
-    proxy, direct, dns_tcp = (socket.create_server((RESOLVER, port), backlog=_BACKLOG) for port in (0, 0, 53))
+    dns_udp.bind((RESOLVER, dns_port))
+    ports = (0, 0, dns_port)
+    proxy, direct, dns_tcp = (socket.create_server((RESOLVER, port), backlog=_BACKLOG) for port in ports)
     return Listeners((proxy,), (direct,), (dns_udp,), (dns_tcp,))

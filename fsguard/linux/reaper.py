@@ -1,6 +1,6 @@
-"""The first process of the PID namespace: it starts commands, confines them, and reaps the tree.
+"""The root of the tree: it starts commands, confines them, and reaps their descendants.
 
-When it ends, for whatever reason, the kernel kills every other process in the namespace.
+As the first process of a PID namespace, it takes all the others with it when it ends, for whatever reason.
 """
 
 import contextlib
@@ -28,11 +28,12 @@ _LISTENER_TAKEN = (
 
 
 class Reaper:
-    def __init__(self, gate: Channel, layout: Layout, features: Features) -> None:
+    def __init__(self, gate: Channel, layout: Layout, features: Features, code: bytes) -> None:
+        """`code` is the commands' seccomp filter."""
         self._gate = gate
         self._layout = layout
         self._features = features
-        self._filter = seccomp.compile_filter(kernel.ARCHITECTURE, features, layout.reads != "unwatched")
+        self._filter = code
         self._numbers: dict[int, int] = {}
         # The read end of a pipe that each new command holds until its exec, with the command's number.
         self._starting: dict[int, int] = {}

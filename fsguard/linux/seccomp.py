@@ -4,16 +4,32 @@ import errno
 import os
 import socket
 import struct
-from collections.abc import Iterable
 
-from fsguard.linux import kernel
+from fsguard.linux import bpf, kernel
+from fsguard.linux.bpf import (
+    ABSENT,
+    ALLOW,
+    ANY_BIT,
+    AT_LEAST,
+    EQUAL,
+    ERRNO,
+    KILL,
+    NOTIFY,
+    REFUSE,
+    Program,
+    among,
+    argument,
+    give,
+    trap_within,
+    unless,
+    when,
+)
 from fsguard.linux.features import Features
 from fsguard.linux.syscalls import FIRST_UNKNOWN, Architecture
 
-Program = list[tuple[int, int, int, int]]
+# What becomes of each call, by its name. The filter looks them up in this order.
+Rules = dict[str, Program]
 
-ALLOW, NOTIFY, ERRNO, KILL = 0x7FFF0000, 0x7FC00000, 0x00050000, 0x80000000
-_LOAD, _AND, _EQUAL, _AT_LEAST, _ANY_BIT, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x45, 0x06
 _SET_MODE_FILTER, _NEW_LISTENER, _WAIT_KILLABLE_RECV = 1, 1 << 3, 1 << 5
 
 CHANGING_OPEN_FLAGS = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC
@@ -50,79 +66,65 @@ _FORBIDDEN_IOCTLS = (
 )
 # Other families, vsock above all, can reach past a network namespace.
 _FAMILIES = (socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)
-_SOCKET_TYPE_MASK = 0xF
-
-
-def _give(action: int) -> Program:
-    return [(_RETURN, 0, 0, action)]
-
-
-def _argument(index: int) -> Program:
-    """Loads the low half only, which is all that the kernel reads of an `int`."""
-    return [(_LOAD, 0, 0, 16 + 8 * index)]
-
-
-def _when(test: int, value: int, then: Program) -> Program:
-    return [(test, 0, len(then), value), *then]
-
-
-def _among(values: Iterable[int], action: int) -> Program:
-    return [step for value in values for step in _when(_EQUAL, value, _give(action))]
+SOCKET_TYPE_MASK = 0xF
 
 
 def _open(flags_index: int, trap_reads: bool) -> Program:
     # An O_PATH descriptor gives no access, and cannot be injected.
-    start = _argument(flags_index) + _when(_ANY_BIT, os.O_PATH, _give(ALLOW))
+    start = argument(flags_index) + when(ANY_BIT, os.O_PATH, give(ALLOW))
     if trap_reads:
-        return start + _give(NOTIFY)
-    return start + _when(_ANY_BIT, CHANGING_OPEN_FLAGS, _give(NOTIFY)) + _give(ALLOW)
+        return start + give(NOTIFY)
+    return start + when(ANY_BIT, CHANGING_OPEN_FLAGS, give(NOTIFY)) + give(ALLOW)
+
+
+def unix_socket(features: Features, action: int) -> Program:
+    if features.unix_paths:
+        return give(action)
+    # A datagram socket can name any host socket in `sendmsg`, and this Landlock cannot stop it.
+    connected = among((socket.SOCK_STREAM, socket.SOCK_SEQPACKET), action)
+    return argument(1, SOCKET_TYPE_MASK) + connected + give(ERRNO | errno.EACCES)
 
 
 def _socket(features: Features) -> Program:
-    unix = _give(ALLOW)
-    if not features.unix_paths:
-        # A datagram socket can name any host socket in `sendmsg`, and this Landlock cannot stop it.
-        connected = _among((socket.SOCK_STREAM, socket.SOCK_SEQPACKET), ALLOW)
-        unix = [*_argument(1), (_AND, 0, 0, _SOCKET_TYPE_MASK), *connected, *_give(ERRNO | errno.EACCES)]
-    others = _among(_FAMILIES, ALLOW) + _give(ERRNO | errno.EAFNOSUPPORT)
-    return _argument(0) + _when(_EQUAL, socket.AF_UNIX, unix) + others
+    others = among(_FAMILIES, ALLOW) + give(ERRNO | errno.EAFNOSUPPORT)
+    return argument(0) + when(EQUAL, socket.AF_UNIX, unix_socket(features, ALLOW)) + others
 
 
-def _rules(features: Features, trap_reads: bool) -> dict[str, Program]:
-    refuse = ERRNO | errno.EPERM
-    no_user_namespace = _argument(0) + _when(_ANY_BIT, _CLONE_NEWUSER, _give(refuse)) + _give(ALLOW)
-    draft = _when(_AT_LEAST, DRAFT_SLOTS.stop, _give(ALLOW)) + _when(
-        _AT_LEAST, DRAFT_SLOTS.start, _give(NOTIFY)
-    )
+def refuse_ioctls(*more: int) -> Program:
+    return argument(1, 0xFFFF) + among((*_FORBIDDEN_IOCTLS, *more), REFUSE) + give(ALLOW)
+
+
+def rules(features: Features, trap_reads: bool) -> Rules:
+    no_user_namespace = argument(0) + when(ANY_BIT, _CLONE_NEWUSER, give(REFUSE)) + give(ALLOW)
     # The gate cannot read the arguments of an undumpable process, so that request succeeds unheeded.
-    stay_dumpable = _argument(1) + _among([0], ERRNO) + _give(ALLOW)
+    stay_dumpable = argument(1) + among([0], ERRNO) + give(ALLOW)
     return {
-        "close": _argument(0) + draft + _give(ALLOW),
+        "close": argument(0) + trap_within(DRAFT_SLOTS),
         "openat": _open(2, trap_reads),
         "open": _open(1, trap_reads),
-        "ioctl": [*_argument(1), (_AND, 0, 0, 0xFFFF), *_among(_FORBIDDEN_IOCTLS, refuse), *_give(ALLOW)],
+        "ioctl": refuse_ioctls(),
         "socket": _socket(features),
         "socketpair": _socket(features),
         "clone": no_user_namespace,
         "unshare": no_user_namespace,
-        "prctl": _argument(0) + _when(_EQUAL, kernel.PR_SET_DUMPABLE, stay_dumpable) + _give(ALLOW),
+        "prctl": argument(0) + when(EQUAL, kernel.PR_SET_DUMPABLE, stay_dumpable) + give(ALLOW),
         # The command's process group may hold processes outside the sandbox.
-        "setpriority": _argument(0) + _among([_PRIO_PGRP], refuse) + _give(ALLOW),
-        "ioprio_set": _argument(0) + _among([_IOPRIO_WHO_PGRP], refuse) + _give(ALLOW),
-        **dict.fromkeys(GATED, _give(NOTIFY)),
-        **dict.fromkeys(_ABSENT, _give(ERRNO | errno.ENOSYS)),
-        **dict.fromkeys(_FORBIDDEN, _give(refuse)),
+        "setpriority": argument(0) + among([_PRIO_PGRP], REFUSE) + give(ALLOW),
+        "ioprio_set": argument(0) + among([_IOPRIO_WHO_PGRP], REFUSE) + give(ALLOW),
+        **dict.fromkeys(GATED, give(NOTIFY)),
+        **dict.fromkeys(_ABSENT, give(ABSENT)),
+        **dict.fromkeys(_FORBIDDEN, give(REFUSE)),
     }
 
 
-def compile_filter(architecture: Architecture, features: Features, trap_reads: bool) -> bytes:
+def compile_filter(architecture: Architecture, table: Rules) -> bytes:
     # A 32-bit call has other numbers, so it must not reach the rules. x32 numbers are above FIRST_UNKNOWN.
-    program = [(_LOAD, 0, 0, 4), (_EQUAL, 1, 0, architecture.audit_code), *_give(KILL), (_LOAD, 0, 0, 0)]
-    program += _when(_AT_LEAST, FIRST_UNKNOWN, _give(ERRNO | errno.ENOSYS))
-    for name, rule in _rules(features, trap_reads).items():
+    program = bpf.ARCHITECTURE + unless(EQUAL, architecture.audit_code, give(KILL)) + bpf.NUMBER
+    program += when(AT_LEAST, FIRST_UNKNOWN, give(ABSENT))
+    for name, rule in table.items():
         if name in architecture.numbers:
-            program += _when(_EQUAL, architecture.numbers[name], rule)
-    return b"".join(struct.pack("HBBI", *step) for step in program + _give(ALLOW))
+            program += when(EQUAL, architecture.numbers[name], rule)
+    return b"".join(struct.pack("HBBI", *step) for step in program + give(ALLOW))
 
 
 def install(code: bytes, features: Features) -> int:

@@ -1,14 +1,14 @@
 """The supervisor's end of a Linux sandbox."""
 
 import contextlib
+import functools
 import os
 import socket
 import stat
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from fsguard.channel import Channel
 from fsguard.events import Event
-from fsguard.linux import features as kernel_features
 from fsguard.linux import launch, layout, mounts
 from fsguard.linux.features import Features
 from fsguard.linux.messages import Answer, Broken, Close, Ready, Signal
@@ -18,22 +18,45 @@ from fsguard.wall import Command, Decided, Listeners, Report, WallError
 _LOST = "the sandbox's gate has died, so the command was ended"
 
 
-class NamespaceWall:
-    name = "namespaces"
+def _check_stream(stream: int) -> None:
+    mode = os.fstat(stream).st_mode
+    if stat.S_ISDIR(mode):
+        raise WallError("a standard stream is a folder, which would open a way around the sandbox's mounts")
+    if stat.S_ISSOCK(mode):
+        with socket.socket(fileno=os.dup(stream)) as copy:
+            if copy.type not in (socket.SOCK_STREAM, socket.SOCK_SEQPACKET):
+                raise WallError(
+                    "a standard stream is a datagram socket, which could send anywhere. Use a pipe."
+                )
+
+
+class LinuxWall:
+    name: str
+    why = ""
     shares_loopback = False
     proxy_token: str | None = None
 
-    def __init__(self, policy: Policy, terminal: str | None = None, features: Features | None = None) -> None:
-        """Call this before the process has a second thread. `terminal` is the one that commands will get."""
-        features = features or kernel_features.probe()
+    def __init__(
+        self,
+        features: Features,
+        be_gate: Callable[[Channel, Channel], None],
+        published: bytes,
+        temp: bytes | None,
+    ) -> None:
+        """`published` and `temp` are folders, by the paths that the tree sees."""
+        self.features = features
         self.confines_signals = features.scopes
-        self.environment = {"TMPDIR": "/tmp"} if b"/tmp" in policy.files.private else {}
-        self._layout = layout.plan(policy)
+        self.environment = {"TMPDIR": os.fsdecode(temp)} if temp else {}
+        self._published_path = os.fsdecode(published)
         self.network: Channel | None
-        self._pid, self._gate, self.network = launch.start(
-            policy, self._layout, features, os.fsencode(terminal) if terminal else None
-        )
-        ready, (self._published, *sockets) = self._receive()
+        self._pid, self._gate, self.network = launch.start(be_gate)
+        try:
+            ready, (self._published, *sockets) = self._receive()
+        except WallError:
+            self._gate.close()
+            self.network.close()
+            os.waitpid(self._pid, 0)
+            raise
         assert isinstance(ready, Ready)
         self.pids: tuple[int, ...] = (self._pid, ready.reaper)
         self.listeners = Listeners(*((socket.socket(fileno=descriptor),) for descriptor in sockets))
@@ -48,13 +71,11 @@ class NamespaceWall:
 
     def publish(self, name: str) -> tuple[int, str]:
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
-        return os.open(name, flags, 0o444, dir_fd=self._published), f"{os.fsdecode(mounts.PUBLISHED)}/{name}"
+        return os.open(name, flags, 0o444, dir_fd=self._published), f"{self._published_path}/{name}"
 
     def spawn(self, command: Command, streams: Sequence[int]) -> None:
-        if any(stat.S_ISDIR(os.fstat(stream).st_mode) for stream in streams):
-            raise WallError(
-                "a standard stream is a folder, which would open a way around the sandbox's mounts"
-            )
+        for stream in streams:
+            _check_stream(stream)
         self._send(command, streams)
 
     def signal(self, number: int, signal_number: int, group: bool = False) -> None:
@@ -65,7 +86,7 @@ class NamespaceWall:
 
     def update(self, policy: Policy) -> bool:
         self._send(policy)
-        return self._layout.can_hold(layout.plan(policy))
+        return self._can_hold(layout.plan(policy))
 
     def close(self) -> list[Event]:
         self._send(Close())
@@ -88,5 +109,21 @@ class NamespaceWall:
         except EOFError:
             raise WallError(_LOST) from None
         if isinstance(message, Broken):
-            raise WallError(message.cause)
+            raise message.error
         return message, descriptors
+
+    def _can_hold(self, wanted: layout.Layout) -> bool:
+        raise NotImplementedError
+
+
+class NamespaceWall(LinuxWall):
+    name = "namespaces"
+
+    def __init__(self, policy: Policy, features: Features, terminal: str | None) -> None:
+        self._layout = layout.plan(policy)
+        plan = launch.Plan(policy, self._layout, features, os.fsencode(terminal) if terminal else None)
+        temp = b"/tmp" if b"/tmp" in policy.files.private else None
+        super().__init__(features, functools.partial(launch.be_gate, plan), mounts.PUBLISHED, temp)
+
+    def _can_hold(self, wanted: layout.Layout) -> bool:
+        return self._layout.can_hold(wanted)

@@ -34,6 +34,7 @@ class Network:
             upstream=session.outlet.upstream,
             inspection=session.outlet.inspection,
             token=session.wall.proxy_token,
+            only_announced=session.wall.shares_loopback and session.wall.network is not None,
         )
         every = (*exposed, *(listener for group in self._listeners for listener in group))
         self._own_ports = {listener.getsockname()[1] for listener in every}

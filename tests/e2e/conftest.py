@@ -2,6 +2,7 @@
 
 import compileall
 import contextlib
+import functools
 import os
 import shutil
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.e2e.harness import machines
 from tests.e2e.harness.box import CHECKOUT, Box, User
 from tests.e2e.harness.namespaces import TESTER_ID
 from tests.e2e.harness.servers import Authority, HttpServer, Sites, network
@@ -19,28 +21,58 @@ from tests.e2e.harness.terminal import Terminal
 LAUNCHER = """\
 #!{python}
 import sys
-sys.path[0] = {checkout!r}
+sys.path[:1] = {path!r}
+{preparation}
 from pinfold.cli import main
 sys.exit(main())
 """
 
 
+def pytest_generate_tests(metafunc):
+    if "machine" in metafunc.fixturenames:
+        marker = metafunc.definition.get_closest_marker
+        chosen = metafunc.config.getoption("machine")
+        names = chosen or list(machines.WALLS)
+        if marker("machines"):
+            names = [name for name in marker("machines").args if name in (chosen or [name])]
+        elif marker("once"):
+            names = names[:1]
+        if sys.platform != "linux":
+            names = ["plain"]
+        metafunc.parametrize("machine", names)
+
+
 @pytest.fixture(scope="session")
-def pinfold_program(scratch_space):
+def program_for(scratch_space):
     """The installed program that PINFOLD_TEST_PROGRAM names, or else one that runs the checkout's code."""
-    if installed := os.environ.get("PINFOLD_TEST_PROGRAM"):
-        return Path(installed)
-    for package in ("egress", "fsguard", "pinfold"):
+    installed = os.environ.get("PINFOLD_TEST_PROGRAM")
+    for package in () if installed else ("egress", "fsguard", "pinfold"):
         compileall.compile_dir(CHECKOUT / package, quiet=2)  # The tests' user may not write the cache.
-    program = scratch_space / "bin" / "pinfold"
-    program.parent.mkdir()
-    program.write_text(LAUNCHER.format(python=sys.executable, checkout=str(CHECKOUT)))
-    program.chmod(0o755)
-    return program
+
+    @functools.cache
+    def program_for(machine):
+        if installed and machine == "plain":
+            return Path(installed)
+        program = scratch_space / "bin" / machine / "pinfold"
+        program.parent.mkdir(parents=True)
+        preparation = (
+            "" if machine == "plain" else f"{Path(machines.__file__).read_text()}become({machine!r})"
+        )
+        path = [] if installed else [str(CHECKOUT)]
+        program.write_text(LAUNCHER.format(python=sys.executable, path=path, preparation=preparation))
+        program.chmod(0o755)
+        return program
+
+    return program_for
+
+
+@pytest.fixture(scope="session")
+def pinfold_program(program_for):
+    return program_for("plain")
 
 
 @pytest.fixture
-def make_box(scratch_space, pinfold_program, need):
+def make_box(scratch_space, program_for, machine, need):
     """`make_box(as_root=False, parent=...)` is a further Box, with a HOME and a workspace of its own."""
 
     def choose_user(as_root):
@@ -54,7 +86,7 @@ def make_box(scratch_space, pinfold_program, need):
         user = choose_user(as_root)
         root = Path(tempfile.mkdtemp(prefix="", dir=parent)).resolve()
         cleanup.callback(shutil.rmtree, root, ignore_errors=True)
-        return cleanup.enter_context(contextlib.closing(Box(root, user, pinfold_program)))
+        return cleanup.enter_context(contextlib.closing(Box(root, user, program_for(machine), machine)))
 
     with contextlib.ExitStack() as cleanup:
         yield make

@@ -5,6 +5,7 @@ import enum
 import errno
 import os
 import struct
+import time
 from typing import NamedTuple
 
 from fsguard.linux import kernel
@@ -55,8 +56,16 @@ def signed(value: int) -> int:
 class Listener:
     """The trapped calls of one command and its descendants."""
 
-    def __init__(self, descriptor: int, task: str, streams: dict[tuple[int, int], int], features: Features):
+    def __init__(
+        self,
+        descriptor: int,
+        command: int,
+        task: str,
+        streams: dict[tuple[int, int], int],
+        features: Features,
+    ):
         self.descriptor = descriptor
+        self.command = command
         self.task = task
         # The files that the command was given as standard streams, with their access modes.
         self.streams = streams
@@ -86,7 +95,7 @@ class Listener:
 
 
 class Call:
-    __slots__ = ("arguments", "copies", "granted", "listener", "name", "number", "thread")
+    __slots__ = ("arguments", "copies", "granted", "listener", "name", "number", "refused", "thread")
 
     def __init__(self, listener: Listener, number: int, thread: int, name: str, arguments: list[int]):
         self.listener = listener
@@ -97,6 +106,8 @@ class Call:
         # A call that waited for an answer is decided again, on the same copies, with what was granted.
         self.copies: dict[tuple[int, int], bytes] = {}
         self.granted: tuple[tuple[str, bytes], ...] = ()
+        # When it was answered with EACCES, by the monotonic clock.
+        self.refused = 0.0
 
     def is_waiting(self) -> bool:
         """False once the thread has gone, after which its id may be another's."""
@@ -113,6 +124,17 @@ class Call:
             self.copies[address, size] = data
         return self.copies[address, size]
 
+    def write(self, pieces: list[tuple[int, bytes]]) -> None:
+        """The open file stays with this memory, whichever process has the id later."""
+        with open(b"%d/mem" % self.thread, "r+b", buffering=0) as memory:
+            if not self.is_waiting():
+                kernel.fail(errno.ESRCH)
+            try:
+                for address, data in pieces:
+                    os.pwrite(memory.fileno(), data, address)
+            except (OSError, OverflowError):
+                kernel.fail(errno.EFAULT)
+
     def string(self, address: int, limit: int = PATH_MAX, too_long: int = errno.ENAMETOOLONG) -> bytes:
         text = b""
         while len(text) < limit:
@@ -128,6 +150,8 @@ class Call:
         """False if nobody waited for it; an `Opened` descriptor then stays the gate's."""
         if isinstance(outcome, Opened):
             return self._inject(outcome)
+        if outcome == -errno.EACCES:
+            self.refused = time.monotonic()
         if isinstance(outcome, int):
             response = _RESPONSE.pack(self.number, max(outcome, 0), min(outcome, 0), 0)
         else:

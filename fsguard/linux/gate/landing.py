@@ -13,7 +13,7 @@ from fsguard.linux.gate.resolver import Place, Resolver, identity
 from fsguard.linux.gate.rulings import LANDING_PREFIX, Rulings
 from fsguard.linux.kernel import AT_FDCWD, fail
 from fsguard.linux.seccomp import DRAFT_SLOTS
-from fsguard.verdict import Verdict
+from fsguard.verdict import Verdict, Vetting
 from fsguard.vetting import check, gitplaces
 
 _MOST_DRAFTS = 256
@@ -55,6 +55,11 @@ def _content(place: Place) -> bytes | None:
         return None
     with open(_open_regular(place), "rb") as file:
         return file.read(check.LARGEST + 1)
+
+
+def _is_marker(place: Place, verdict: Verdict) -> bool:
+    """uv keeps an empty `.git` in its cache, and opens it for writing at each start."""
+    return verdict.vetting == Vetting("git-link") and not (place.status and place.status.st_size)
 
 
 def _write_all(descriptor: int, content: bytes) -> None:
@@ -144,7 +149,7 @@ class VettedFiles:
         if not place.name or place.type not in (0, stat.S_IFREG) or flags & os.O_ACCMODE == os.O_RDONLY:
             self._rulings.refuse(call, "write", place.path, verdict)
         assert verdict.vetting
-        if place.status and verdict.vetting.format.startswith("git-"):
+        if place.status and verdict.vetting.format.startswith("git-") and not _is_marker(place, verdict):
             self.check_upkeep(call, place, verdict)
         # A draft can be read, whatever it was opened for.
         if place.status and not flags & os.O_TRUNC:
@@ -176,7 +181,8 @@ class VettedFiles:
                 # Later writes through a duplicate must fail, for they would be lost.
                 fcntl.fcntl(file, fcntl.F_ADD_SEALS, _SEALS)
                 verdict = self._rulings.on_write(place)
-                if not (verdict.vetting and file.tell()):
+                # A shell closes the descriptor first, and writes through a duplicate.
+                if not (verdict.vetting and (file.tell() or _is_marker(place, verdict))):
                     reason = "it can change only by a rename, or by writing and then closing one descriptor"
                     self._rulings.refuse(call, "write", place.path, verdict._replace(reason=reason))
                 file.seek(0)

@@ -10,20 +10,11 @@ import time
 from fsguard.channel import Channel
 from fsguard.events import Event, EventKind
 from fsguard.linux.features import Features
-from fsguard.linux.gate import handlers
-from fsguard.linux.gate.attributes import Attributes
 from fsguard.linux.gate.call import Call, Listener, Outcome, Reply
-from fsguard.linux.gate.entries import Entries
-from fsguard.linux.gate.landing import SharedLinks, VettedFiles
-from fsguard.linux.gate.opening import Opening
-from fsguard.linux.gate.processes import Chains
-from fsguard.linux.gate.programs import Programs
+from fsguard.linux.gate.parts import Parts
 from fsguard.linux.gate.replays import Replays
-from fsguard.linux.gate.resolver import Resolver, identity
-from fsguard.linux.gate.rulings import QuestionNeededError, Rulings
-from fsguard.linux.gate.sockets import Sockets
-from fsguard.linux.gate.waits import Waits
-from fsguard.linux.layout import Layout
+from fsguard.linux.gate.resolver import identity
+from fsguard.linux.gate.rulings import QuestionNeededError
 from fsguard.linux.messages import Answer, Close, Confined, Signal
 from fsguard.linux.seccomp import CHANGING_OPEN_FLAGS
 from fsguard.policy import Policy
@@ -53,26 +44,11 @@ def _access_modes(streams: list[int]) -> dict[tuple[int, int], int]:
 
 
 class Gate:
-    def __init__(
-        self, policy: Policy, layout: Layout, features: Features, channels: Channels, reaper: int, port: int
-    ) -> None:
-        """`reaper` is that process's id, and `port` that of the listener for direct connections."""
+    def __init__(self, parts: Parts, features: Features, channels: Channels) -> None:
+        self._resolver, self._rulings, self._sockets, self._waits, self._chores, self._handlers = parts
         self._features = features
         self._channels = channels
-        self._resolver = resolver = Resolver()
-        self._rulings = rulings = Rulings(policy, layout, Chains(reaper))
-        self._waits = Waits()
         self._replays = Replays()
-        vetted, links = VettedFiles(resolver, rulings), SharedLinks(resolver)
-        entries = Entries(resolver, rulings, vetted, links)
-        self._sockets = Sockets(resolver, rulings, entries, self._waits, channels.network, port)
-        self._handlers = {
-            **handlers.for_opening(Opening(resolver, rulings, vetted, links, self._waits), vetted),
-            **handlers.for_entries(entries),
-            **handlers.for_attributes(Attributes(resolver, rulings, vetted, links)),
-            **handlers.for_programs(Programs(resolver, rulings)),
-            **handlers.for_sockets(self._sockets),
-        }
         self._poller = select.poll()
         self._listeners: dict[int, Listener] = {}
         self._spawned: dict[int, tuple[str, dict[tuple[int, int], int]]] = {}
@@ -90,7 +66,7 @@ class Gate:
             self._poller.register(descriptor, select.POLLIN)
         next_tick = 0.0
         while self._open:
-            busy = self._rulings.events or self._waits
+            busy = self._rulings.events or any(self._chores)
             for descriptor, happened in self._poller.poll(_TICK_SECONDS * 1000 if busy else None):
                 if descriptor in readers:
                     readers[descriptor]()
@@ -100,11 +76,15 @@ class Gate:
                     self._finish(call, self._decide(call))
             if busy and time.monotonic() > next_tick:
                 self._report()
-                self._waits.review()
+                for chore in filter(None, self._chores):
+                    chore.review()
                 next_tick = time.monotonic() + _TICK_SECONDS
         return self._rulings.events
 
     def _decide(self, call: Call) -> Outcome:
+        # The news of a command's exec comes by way of the reaper, and the command may be quicker.
+        if self._starting and call.name not in ("execve", "close"):
+            self._resolver.shielded.discard(self._starting.get(call.listener.command, b""))
         try:
             try:
                 replayed = self._replays.claim(call)
@@ -119,7 +99,8 @@ class Gate:
             return Reply.LATER
         except Exception as error:
             verdict = Verdict("deny", "an error in pinfold", "built-in", repr(error))
-            self._rulings.events.append(Event(_kind_of(call), "", call.name, verdict, (), call.listener.task))
+            event = Event(_kind_of(call), f"({call.name})", call.name, verdict, (), call.listener.task)
+            self._rulings.events.append(event)
             return -errno.EACCES
 
     def _finish(self, call: Call, outcome: Outcome) -> None:
@@ -150,7 +131,7 @@ class Gate:
             if call := self._waits.release(*message):
                 self._finish(call, self._decide(call))
         elif isinstance(message, Policy):
-            self._rulings.policy = message
+            self._rulings.adopt(message)
         elif isinstance(message, Close):
             self._open = False
         for stream in streams:
@@ -173,7 +154,9 @@ class Gate:
             self._starting[message.number] = b"%d" % message.pid
             self._resolver.shielded.add(self._starting[message.number])
             task, streams = self._spawned[message.number]
-            self._listeners[descriptors[0]] = Listener(descriptors[0], task, streams, self._features)
+            self._listeners[descriptors[0]] = Listener(
+                descriptors[0], message.number, task, streams, self._features
+            )
             self._poller.register(descriptors[0], select.POLLIN)
             return
         if isinstance(message, Started | NotStarted):

@@ -59,8 +59,8 @@ def _terminal_of(call: Call) -> bytes:
     """/dev/tty is the opener's own terminal, and the gate's may be another."""
     with open(b"%d/stat" % call.thread, "rb") as file:
         device = int(file.read().rpartition(b")")[2].split()[4])
-    for path in (b"/dev/console", b"/dev/pts/%d" % os.minor(device)):
-        inner = path != b"/dev/console" and os.major(device) == _PSEUDO_TERMINAL_MAJOR
+    for path in (b"/dev/console", b"/dev/pts/%d" % os.minor(device), b"/dev/tty%d" % os.minor(device)):
+        inner = path.startswith(b"/dev/pts/") and os.major(device) == _PSEUDO_TERMINAL_MAJOR
         if os.path.exists(path) and (os.stat(path).st_rdev == device or inner):
             return path
     fail(errno.ENXIO)
@@ -103,17 +103,20 @@ class Opening:
         # Before Linux 6.2 Landlock would let O_RDONLY | O_TRUNC empty a file that a rewritten path names.
         if rulings.layout.reads != "held" and rulings.layout.grants_read(place.path) and may_continue:
             return Reply.CONTINUE
-        if place.type == stat.S_IFCHR and place.existing().st_rdev == _CONTROLLING_TERMINAL:
-            return Opened(os.open(_terminal_of(call), flags | os.O_NOCTTY), flags)
         return self._perform(call, place, flags, 0)
 
     def _write(self, call: Call, place: Place, flags: int, mode: int) -> Outcome:
         rulings, access = self._rulings, flags & os.O_ACCMODE
         device = place.type == stat.S_IFCHR and place.path.startswith(b"/dev/")
-        # A terminal must be opened by the process itself, to become its controlling one. Landlock allows
-        # writing to nothing but these, so a rewritten path gains nothing.
-        if access in (os.O_WRONLY, os.O_RDWR) and (device or self._is_stream(call, place, access)):
-            return Reply.CONTINUE
+        stream = self._is_stream(call, place, access)
+        if access in (os.O_WRONLY, os.O_RDWR) and (device or stream):
+            # A terminal must be opened by the process itself, to become its controlling one. Landlock allows
+            # writing to nothing but these, so a rewritten path gains nothing.
+            if rulings.layout.bounds_opens:
+                return Reply.CONTINUE
+            if not stream:
+                rulings.check(call, "write", place.path, rulings.on_read(place))
+            return self._perform(call, place, flags & ~os.O_CREAT, 0)
         if device:
             return self._read(call, place, flags & ~CHANGING_OPEN_FLAGS, may_continue=False)
         verdict = rulings.on_write(place, is_folder=bool(flags & _UNNAMED))
@@ -133,6 +136,8 @@ class Opening:
         return outcome
 
     def _perform(self, call: Call, place: Place, flags: int, mode: int) -> Outcome:
+        if place.type == stat.S_IFCHR and place.existing().st_rdev == _CONTROLLING_TERMINAL:
+            return Opened(os.open(_terminal_of(call), flags & ~os.O_CREAT | os.O_NOCTTY), flags)
         if place.type != stat.S_IFIFO or flags & os.O_NONBLOCK:
             return Opened(_open(place, flags, mode), flags)
         place.pin()

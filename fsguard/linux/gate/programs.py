@@ -23,6 +23,7 @@ _LOGGED_ARGUMENTS = 256
 # File times come from this clock.
 _CLOCK_REALTIME_COARSE = 5
 _IN_MEMORY = b"/memfd:"
+_SEARCH_SECONDS, _MOST_DOUBTED = 1.0, 64
 
 
 class _Inspector:
@@ -101,6 +102,7 @@ class Programs:
         self._resolver = resolver
         self._rulings = rulings
         self._started = time.clock_gettime_ns(_CLOCK_REALTIME_COARSE)
+        self._doubted: dict[tuple[int, bytes, int], Call] = {}
 
     def execute(self, call: Call, folder: int, address: int, argv: int, flags: int) -> Outcome:
         rulings, called = self._rulings, call.string(address)
@@ -117,10 +119,21 @@ class Programs:
             rulings.check(call, "read", path, rulings.on_read(place))
             inspector = _Inspector(call, self._resolver, self._started, place)
             verdict = self._judge(called or path, path, arguments, inspector)
+        if verdict.action != "allow":
+            self._refuse_repeat(call, path, arguments)
         rulings.check(call, "exec", path, verdict, shown)
         rulings.note(call, "exec", path, verdict, shown)
         rulings.chains.forget(call.thread)
         return Reply.CONTINUE
+
+    def _refuse_repeat(self, call: Call, path: bytes, arguments: list[bytes]) -> None:
+        """A search of PATH goes on after EACCES, and may find the program again: /bin is often /usr/bin."""
+        key = (call.thread, path, hash(tuple(arguments)))
+        if key in self._doubted and time.monotonic() - self._doubted[key].refused < _SEARCH_SECONDS:
+            fail(errno.EACCES)
+        if len(self._doubted) >= _MOST_DOUBTED:
+            del self._doubted[next(iter(self._doubted))]
+        self._doubted[key] = call
 
     def _judge(self, called: bytes, path: bytes, arguments: list[bytes], inspector: _Inspector) -> Verdict:
         policy = self._rulings.policy

@@ -88,6 +88,9 @@ class Resolver:
         # Processes that hold pinfold's own memory. Landlock keeps the tree out of them, but not the gate.
         self.shielded = {b"1"}
 
+    def is_shielded(self, process: bytes) -> bool:
+        return process in self.shielded
+
     def locate(self, call: Call, folder: int, path: bytes, follow: bool, creating: bool = False) -> Place:
         """For calls on an object. As in the kernel, a trailing slash makes a final link be followed."""
         path = self._absolute(call, folder, path)
@@ -160,7 +163,7 @@ class Resolver:
         return Place(descriptor, name or b".", folder + b"/" + (name or b"."), b"/" * (trimmed != path))
 
     def _open_folder(self, path: bytes) -> int:
-        if path.startswith(b"/proc/") and process_in(path) in self.shielded:
+        if path.startswith(b"/proc/") and self.is_shielded(process_in(path)):
             fail(errno.EACCES)
         return open_without_links(AT_FDCWD, path or b"/", _FOLDER)
 
@@ -193,7 +196,7 @@ class Resolver:
         if path == b"/proc/thread-self":
             status = Status(call.thread)
             return b"%d/task/%d" % (status.field(b"NStgid"), status.field(b"NSpid"))
-        if process_in(path) in self.shielded:
+        if self.is_shielded(process_in(path)):
             fail(errno.EACCES)
         target = os.readlink(path)
         if process_in(path) and not target.startswith(b"/"):
@@ -219,7 +222,7 @@ class Resolver:
             return
         # A deleted file is judged by the name that it had: the host may have just saved a hidden one anew.
         place.path = path if status.st_nlink else path.removesuffix(_DELETED)
-        if process_in(path) in self.shielded or (
+        if self.is_shielded(process_in(path)) or (
             status.st_nlink and identity(os.lstat(path)) != identity(status)
         ):
             kernel.fail(errno.EACCES)

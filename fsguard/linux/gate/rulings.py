@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 from typing import NoReturn
 
 from fsguard import changes, globs
@@ -17,6 +18,8 @@ from fsguard.verdict import Verdict
 
 # What the gate writes lies briefly under such a name, where no run may touch it.
 LANDING_PREFIX = b".pinfold-landing-"
+# Python tries to cache bytecode beside every module that it imports, and does well without.
+_BYTECODE = rb"/__pycache__(/[^/]+\.pyc\.\d+)?\Z"
 
 _SYSTEM = Verdict("deny", "system files", "built-in", "the sandbox's /dev, /proc and /sys cannot be changed")
 _FOREIGN = Verdict("deny", "inherited files", "built-in", "the file was opened outside the sandbox")
@@ -31,12 +34,15 @@ class QuestionNeededError(Exception):
 
 class Rulings:
     def __init__(self, policy: Policy, layout: Layout, chains: Chains) -> None:
-        self.policy = policy
+        self.adopt(policy)
         self.layout = layout
         self.chains = chains
         self.events: list[Event] = []
         # A denial is reported before the caller learns of it, so that the agent can look up the cause.
         self.urgent = False
+
+    def adopt(self, policy: Policy) -> None:
+        self.policy = policy
 
     def on_write(self, place: Place, is_folder: bool = False) -> Verdict:
         path = place.path
@@ -68,8 +74,7 @@ class Rulings:
     def refuse(
         self, call: Call, kind: EventKind, path: bytes, verdict: Verdict, arguments: tuple[str, ...] = ()
     ) -> NoReturn:
-        # Python tries to cache bytecode beside every module that it imports, and does well without.
-        if kind != "write" or b"/__pycache__" not in path or verdict != self.policy.files.defaults["write"]:
+        if kind != "write" or not re.search(_BYTECODE, path):
             self.events.append(self._event(call, kind, path, verdict._replace(action="deny"), arguments))
             self.urgent = True
         fail(errno.EACCES)

@@ -8,26 +8,25 @@ import errno
 import os
 import socket
 import stat
-import struct
 import threading
 from typing import Literal
 
 from fsguard.channel import Channel
 from fsguard.linux import kernel
-from fsguard.linux.gate import processes
+from fsguard.linux.gate import addresses, processes
 from fsguard.linux.gate.call import Call, Outcome, Reply
 from fsguard.linux.gate.entries import Entries
 from fsguard.linux.gate.resolver import Place, Resolver, identity
 from fsguard.linux.gate.rulings import Rulings
 from fsguard.linux.gate.waits import Waits
 from fsguard.linux.kernel import AT_FDCWD, fail
+from fsguard.linux.mounts import RESOLVER
 from fsguard.verdict import Verdict
 from fsguard.wall import Connecting, Routed
 
 _SO_NETNS_COOKIE, _CLONE_FS = 71, 0x200
-_LARGEST_ADDRESS, _LARGEST_UNIX_ADDRESS = 128, 110
-_INTERNET = (socket.AF_INET, socket.AF_INET6)
-_PROTOCOLS: dict[int, Literal["tcp", "udp"]] = {socket.SOCK_STREAM: "tcp", socket.SOCK_DGRAM: "udp"}
+INTERNET = (socket.AF_INET, socket.AF_INET6)
+PROTOCOLS: dict[int, Literal["tcp", "udp"]] = {socket.SOCK_STREAM: "tcp", socket.SOCK_DGRAM: "udp"}
 _FOREIGN = Verdict("deny", "inherited sockets", "built-in", "the socket belongs to the host's network")
 # glibc and systemd's modules try these at every look-up, and fall back when they fail.
 _ROUTINE = (b"/run/nscd/", b"/var/run/nscd/", b"/run/systemd/", b"/run/avahi-daemon/", b"/var/lib/sss/")
@@ -37,37 +36,8 @@ def _network_of(connection: socket.socket) -> bytes:
     return connection.getsockopt(socket.SOL_SOCKET, _SO_NETNS_COOKIE, 8)
 
 
-def _family(address: bytes) -> int:
-    return int.from_bytes(address[:2], "little")
-
-
 def _unix_path(connection: socket.socket, address: bytes) -> bytes:
-    """Empty for an abstract or unnamed address, which the network namespace holds."""
-    if connection.family != socket.AF_UNIX or _family(address) != socket.AF_UNIX:
-        return b""
-    if len(address) > _LARGEST_UNIX_ADDRESS:
-        fail(errno.EINVAL)
-    return address[2:].partition(b"\0")[0]
-
-
-def _unix_address(path: bytes) -> bytes:
-    return struct.pack("H", socket.AF_UNIX) + path
-
-
-def _destination(address: bytes) -> tuple[str, int] | None:
-    port = int.from_bytes(address[2:4])
-    if _family(address) == socket.AF_INET and len(address) >= 16:
-        return socket.inet_ntop(socket.AF_INET, address[4:8]), port
-    if _family(address) == socket.AF_INET6 and len(address) >= 24:
-        return socket.inet_ntop(socket.AF_INET6, address[8:24]), port
-    return None
-
-
-def _loopback_address(family: int, port: int) -> bytes:
-    head = struct.pack("H", family) + port.to_bytes(2)
-    if family == socket.AF_INET:
-        return head + socket.inet_aton("127.0.0.1") + bytes(8)
-    return head + bytes(4) + socket.inet_pton(socket.AF_INET6, "::ffff:127.0.0.1") + bytes(4)
+    return addresses.unix_path(address) if connection.family == socket.AF_UNIX else b""
 
 
 def _source_port(connection: socket.socket) -> int:
@@ -89,7 +59,7 @@ def _bind_from(folder: int, connection: socket.socket, path: bytes, umask: int) 
             kernel.syscall("unshare", _CLONE_FS)
             os.fchdir(folder)
             os.umask(umask)
-            kernel.syscall("bind", connection.fileno(), _unix_address(path), 2 + len(path))
+            kernel.syscall("bind", connection.fileno(), addresses.unix(path), 2 + len(path))
         except OSError as error:
             failures.append(error)
 
@@ -126,18 +96,18 @@ class Sockets:
 
     def connect(self, call: Call, descriptor: int, pointer: int, size: int) -> Outcome:
         with contextlib.ExitStack() as cleanup:
-            connection = cleanup.enter_context(self._socket(call, descriptor))
-            address = self._address(call, pointer, size)
+            connection = cleanup.enter_context(self.socket_of(call, descriptor))
+            address = addresses.copy(call, pointer, size)
             if path := _unix_path(connection, address):
                 return self._connect_to_path(call, connection, path)
-            self._check_network(call, connection)
-            destination = _destination(address)
-            if not (connection.family in _INTERNET and destination and connection.type in _PROTOCOLS):
+            address = self._screen(call, connection, address)
+            destination = addresses.destination(address)
+            if not (connection.family in INTERNET and destination and connection.type in PROTOCOLS):
                 return self._connect(call, connection, address)
             self._count += 1
-            source = (_PROTOCOLS[connection.type], _source_port(connection))
+            source = (PROTOCOLS[connection.type], _source_port(connection))
             chain = self._rulings.chains.of(call.thread)
-            served = destination[1] in self._ports
+            served = self._is_served(source[0], *destination)
             self._network.send(
                 Connecting(self._count, *source, *destination, chain, call.listener.task, served)
             )
@@ -151,21 +121,18 @@ class Sockets:
             if decision.route == "refused" or not call.is_waiting():
                 return call, -errno.EACCES
             if decision.route == "direct":
-                address = _loopback_address(connection.family, self._direct_port)
+                address = addresses.internet(connection.family, RESOLVER, self._direct_port)
             try:
                 return call, self._connect(call, connection, address)
             except OSError as error:
                 return call, -(error.errno or errno.EIO)
 
     def bind(self, call: Call, descriptor: int, pointer: int, size: int) -> Outcome:
-        with self._socket(call, descriptor) as connection:
-            address = self._address(call, pointer, size)
+        with self.socket_of(call, descriptor) as connection:
+            address = addresses.copy(call, pointer, size)
             path = _unix_path(connection, address)
             if not path:
-                self._check_network(call, connection)
-                kernel.syscall("bind", connection.fileno(), address, size)
-                if connection.family in _INTERNET:
-                    self._ports.add(connection.getsockname()[1])
+                self._bind(connection, self._screen(call, connection, address))
                 return 0
             with self._resolver.entry(call, AT_FDCWD, path) as place:
                 if place.status:
@@ -196,20 +163,30 @@ class Sockets:
         place.pin()
         self._bound[identity(place.existing())] = os.dup(place.descriptor)
 
-    def _socket(self, call: Call, descriptor: int) -> socket.socket:
-        duplicate = processes.duplicate(call.thread, descriptor)
+    def socket_of(self, call: Call, descriptor: int) -> socket.socket:
+        duplicate = self._duplicate(call, descriptor)
         try:
             return socket.socket(fileno=duplicate)
         except OSError:
             os.close(duplicate)
             raise
 
-    def _address(self, call: Call, pointer: int, size: int) -> bytes:
-        return call.memory(pointer, size) if 0 <= size <= _LARGEST_ADDRESS else fail(errno.EINVAL)
+    def _duplicate(self, call: Call, descriptor: int) -> int:
+        return processes.duplicate(call.thread, descriptor)
 
-    def _check_network(self, call: Call, connection: socket.socket) -> None:
+    def _screen(self, call: Call, connection: socket.socket, address: bytes) -> bytes:
+        """The address to use for one that is no path. The network namespace holds whatever it may be."""
         if _network_of(connection) != self._own_network:
             self._rulings.refuse(call, "socket", b"(inherited)", _FOREIGN)
+        return address
+
+    def _is_served(self, protocol: Literal["tcp", "udp"], host: str, port: int) -> bool:
+        return port in self._ports
+
+    def _bind(self, connection: socket.socket, address: bytes) -> None:
+        kernel.syscall("bind", connection.fileno(), address, len(address))
+        if connection.family in INTERNET:
+            self._ports.add(connection.getsockname()[1])
 
     def _connect_to_path(self, call: Call, connection: socket.socket, path: bytes) -> Outcome:
         with self._resolver.locate(call, AT_FDCWD, path, follow=True) as place:
@@ -224,17 +201,18 @@ class Sockets:
                 self._rulings.check(call, "socket", place.path, verdict)
                 self._rulings.note(call, "socket", place.path, verdict)
             pinned = os.dup(place.descriptor)
-        return self._connect(call, connection, _unix_address(b"self/fd/%d" % pinned), pinned)
+        return self._connect(call, connection, addresses.unix(b"self/fd/%d" % pinned), pinned)
 
     def _connect(self, call: Call, connection: socket.socket, address: bytes, *owned: int) -> Outcome:
         """`owned` descriptors are closed once the connection is made."""
         if os.get_blocking(connection.fileno()) and connection.type != socket.SOCK_DGRAM:
             held = os.dup(connection.fileno())
-            return self._waits.perform(
-                call, lambda: kernel.syscall("connect", held, address, len(address)), [held, *owned]
-            )
+            return self._waits.perform(call, lambda: self._connect_now(held, address), [held, *owned])
         try:
-            return kernel.syscall("connect", connection.fileno(), address, len(address))
+            return self._connect_now(connection.fileno(), address)
         finally:
             for descriptor in owned:
                 os.close(descriptor)
+
+    def _connect_now(self, descriptor: int, address: bytes) -> int:
+        return kernel.syscall("connect", descriptor, address, len(address))

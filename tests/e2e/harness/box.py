@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import tomlkit
 
-from tests.e2e.harness import attempts, client
+from tests.e2e.harness import attempts, client, machines
 
 CHECKOUT = Path(__file__).resolve().parents[3]
 # Not the virtual environment's: that may lie under /tmp, which a sandbox does not see.
@@ -65,7 +65,9 @@ class Box:
     What runs it in the sandbox also takes `options`, the flags of `pinfold run`.
     """
 
-    def __init__(self, root, user, program):
+    def __init__(self, root, user, program, machine="plain"):
+        self.machine = machine
+        self.has_namespaces = sys.platform == "linux" and machines.WALLS.get(machine) == "namespaces"
         self.root, self.user, self.program = root, user, program
         self.workspace = root / "workspace"
         self.home, self.outside = root / "home", root / "outside"

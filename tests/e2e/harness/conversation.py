@@ -28,7 +28,9 @@ class Conversation:
         return self.result()
 
     def questions(self):
-        return [json.loads(line) for line in self.box.pinfold("approve", "--list", "--json").ok().splitlines()]
+        return [
+            json.loads(line) for line in self.box.pinfold("approve", "--list", "--json").ok().splitlines()
+        ]
 
     def answer(self, choice):
         """Answers the one question that waits, or is about to, and gives it."""

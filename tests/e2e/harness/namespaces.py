@@ -108,8 +108,8 @@ def open_the_way_to(paths):
     os.chdir(os.getcwd())
 
 
-def mount_tmpfs(folder):
-    call("mount", b"tmpfs", os.fsencode(folder), b"tmpfs", 0, b"mode=755")
+def mount_tmpfs(folder, options="mode=755"):
+    call("mount", b"tmpfs", os.fsencode(folder), b"tmpfs", 0, options.encode())
 
 
 def cover(folder, names):

@@ -159,7 +159,7 @@ def test_a_submodule_stays_in_its_checkout(value):
 @pytest.mark.parametrize(
     "content",
     [
-        b"",
+        b"\n",
         b"gitdir: ../planted\n",
         b"gitdir: ../.git\n",
         b"gitdir: ../.git/modules/a/../../../planted\n",

@@ -1,0 +1,84 @@
+"""The gate's and the reaper's lives without a PID namespace.
+
+Both adopt orphans, and neither dies with its parent: whichever sees its channel close ends the tree.
+"""
+
+import contextlib
+import os
+import resource
+from collections.abc import Iterator
+
+from fsguard import channel
+from fsguard.channel import Channel
+from fsguard.linux import kernel, launch, namespaces, seccomp
+from fsguard.linux.bare import datagrams, filter, tree
+from fsguard.linux.bare.custody import Custody
+from fsguard.linux.bare.files import BareOpening, BareResolver, BareRulings
+from fsguard.linux.bare.ipc import SystemV
+from fsguard.linux.bare.neighbours import Neighbours
+from fsguard.linux.bare.scratch import Scratch
+from fsguard.linux.bare.sockets import BareSockets
+from fsguard.linux.gate import parts
+from fsguard.linux.gate.call import signed
+from fsguard.linux.gate.loop import Channels, Gate
+from fsguard.linux.gate.processes import Chains
+from fsguard.linux.launch import Plan
+from fsguard.wall import Decided, Listeners
+
+
+@contextlib.contextmanager
+def _answering_for_the_tree(scratch: Scratch) -> Iterator[None]:
+    tree.adopt_orphans()
+    try:
+        yield
+    finally:
+        tree.end_descendants()
+        scratch.remove()
+
+
+def _be_reaper(gate: Channel, plan: Plan, scratch: Scratch) -> None:
+    if not plan.features.landlock:
+        # The kernel writes a core file wherever the process stands, and asks no gate.
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with _answering_for_the_tree(scratch):
+        launch.be_reaper(gate, plan, filter.rules(plan.features, seccomp.rules(plan.features, True)))
+
+
+def _assemble(
+    plan: Plan, scratch: Scratch, reaper: int, network: Channel, listeners: Listeners, system_v: SystemV
+) -> parts.Parts:
+    rulings = BareRulings(plan.policy, plan.layout, Chains(reaper), scratch, plan.terminal)
+    resolver = BareResolver(reaper, rulings, scratch)
+    port = listeners.direct[0].getsockname()[1]
+    made = parts.around(resolver, rulings, BareOpening, BareSockets, network, port)
+    sockets, custody = made.sockets, None if plan.features.copies_descriptors else Custody(reaper)
+    assert isinstance(sockets, BareSockets)
+    sockets.share_network(listeners, custody)
+    made.handlers.update(
+        Neighbours(reaper).handlers() | system_v.handlers() | datagrams.Datagrams(sockets).handlers(),
+        listen=lambda call, a: sockets.listen(call, signed(a[0]), signed(a[1])),
+    )
+    return made if custody is None else made._replace(chores=(*made.chores, custody))
+
+
+def be_gate(plan: Plan, scratch: Scratch, supervisor: Channel, network: Channel) -> None:
+    datagrams.check_muting()
+    # Only root can do this, and only root would get capabilities from the set.
+    with contextlib.suppress(PermissionError):
+        kernel.empty_bounding_set()
+    os.chdir("/proc")
+    near, far = channel.pair()
+    system_v = SystemV()
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(system_v.remove_all)
+        scratch.create()
+        cleanup.enter_context(_answering_for_the_tree(scratch))
+        reaper = os.fork()
+        if reaper == 0:
+            launch.live(far, [], lambda: _be_reaper(far, plan, scratch))
+        far.close()
+        launch.become_gate()
+        listeners, channels = namespaces.listen(0), Channels(supervisor, network, near)
+        gate = Gate(_assemble(plan, scratch, reaper, network, listeners, system_v), plan.features, channels)
+        events = launch.serve(gate, channels, reaper, scratch.published, listeners)
+    supervisor.send(Decided(events))

@@ -1,0 +1,77 @@
+"""Turns this process into one on a more restricted machine. The restrictions are the kernel's own, and last.
+
+Only an old kernel is played: pinfold is told of fewer features, and so uses no others.
+"""
+
+import ctypes
+import errno
+import os
+import struct
+from pathlib import Path
+
+# The name of each machine, and the wall that pinfold must choose there.
+WALLS = {
+    "plain": "namespaces",
+    "linux-5.15": "namespaces",
+    "refused": "landlock",
+    "docker": "landlock",
+    "refused+linux-5.15": "landlock",
+    "refused+linux-6.8": "landlock",
+}
+KERNELS = {"linux-5.15": ((5, 15), 1), "linux-6.8": ((6, 8), 4)}
+# Of what Docker's default profile refuses without CAP_SYS_ADMIN or CAP_SYS_PTRACE, all that pinfold calls.
+DOCKER = ("unshare", "mount", "open_tree", "move_mount", "mount_setattr", "setns", "pidfd_getfd")
+
+
+def call(name, *arguments):
+    if getattr(ctypes.CDLL(None, use_errno=True), name)(*arguments):
+        raise OSError(ctypes.get_errno(), name)
+
+
+def enter_user_namespace(*more_flags):
+    uid, gid = os.geteuid(), os.getegid()
+    call("unshare", 0x10000000 + sum(more_flags))
+    Path("/proc/self/setgroups").write_text("deny")
+    Path("/proc/self/uid_map").write_text(f"{uid} {uid} 1")
+    Path("/proc/self/gid_map").write_text(f"{gid} {gid} 1")
+
+
+def drop_capabilities():
+    call("capset", struct.pack("Ii", 0x20080522, 0), bytes(24))
+
+
+def refuse_calls(names):
+    from fsguard.linux import bpf, kernel
+
+    numbers = [kernel.ARCHITECTURE.numbers[name] for name in names]
+    program = bpf.NUMBER + bpf.among(numbers, bpf.ERRNO | errno.EPERM) + bpf.give(bpf.ALLOW)
+    code = b"".join(struct.pack("HBBI", *step) for step in program)
+    kernel.prctl(kernel.PR_SET_NO_NEW_PRIVS, 1)
+    kernel.syscall("seccomp", 1, 0, struct.pack("HP", len(program), kernel.address_of(code)))
+
+
+def play_kernel(release, landlock):
+    from fsguard.linux import features
+
+    real = features.probe
+    features.probe = lambda: features.features_of(release, landlock, copies=real().copies_descriptors)
+
+
+def become(machine):
+    for part in machine.split("+"):
+        if part == "refused":  # As `bwrap --unshare-user --disable-userns --cap-drop ALL`, with no fork.
+            enter_user_namespace()
+            Path("/proc/sys/user/max_user_namespaces").write_text("0")
+            drop_capabilities()
+        elif part == "docker":
+            refuse_calls(DOCKER)
+        elif part == "apparmor":  # Ubuntu lets the namespace be made, and then refuses what it is for.
+            refuse_calls(["mount", "open_tree"])
+        elif part == "masked-proc":
+            enter_user_namespace(0x20000)
+            call("mount", b"/dev/null", b"/proc/keys", None, ctypes.c_ulong(0x1000), None)
+            drop_capabilities()
+        elif part == "landlock-refused":
+            refuse_calls(["landlock_create_ruleset"])
+        else:
+            play_kernel(*KERNELS[part])

@@ -1,0 +1,97 @@
+"""One small package, `tiny`, in each language's registry. Each function adds the hosts to an Internet."""
+
+import base64
+import hashlib
+import io
+import json
+import tarfile
+import zipfile
+
+
+def zipped(files):
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        for name, text in files.items():
+            archive.writestr(name, text)
+    return content.getvalue()
+
+
+def tarred(files):
+    with tarfile.open(fileobj=(content := io.BytesIO()), mode="w:gz") as archive:
+        for name, text in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(text)
+            archive.addfile(member, io.BytesIO(text.encode()))
+    return content.getvalue()
+
+
+def cacheable(body, content_type):
+    def respond(handler):
+        handler.send_response(200)
+        handler.send_header("Cache-Control", "max-age=86400")
+        handler.send_header("Date", handler.date_time_string())
+        handler.send_header("Content-Type", content_type)
+        handler.send_header("Content-Length", str(len(body)))
+        handler.end_headers()
+        handler.wfile.write(body)
+
+    return respond
+
+
+def pypi(internet):
+    """Gives the host of the downloads, as the others do."""
+    index, files = internet.host("pypi.org"), internet.host("files.pythonhosted.org")
+    name = "tiny-1.0-py3-none-any.whl"
+    wheel = {
+        "tiny.py": "print('tiny works')\n",
+        "tiny-1.0.dist-info/METADATA": "Metadata-Version: 2.1\nName: tiny\nVersion: 1.0\n",
+        "tiny-1.0.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        "tiny-1.0.dist-info/RECORD": "",
+    }
+    index.routes["/simple/tiny/"] = (
+        f'<a href="https://{files.name}/{name}" data-core-metadata="true">{name}</a>'.encode()
+    )
+    files.routes[f"/{name}.metadata"] = wheel["tiny-1.0.dist-info/METADATA"].encode()
+    files.routes[f"/{name}"] = cacheable(zipped(wheel), "application/octet-stream")
+    return files
+
+
+def npm(internet, name="registry.npmjs.org"):
+    registry, manifest = internet.host(name), {"name": "tiny", "version": "1.0.0"}
+    archive = tarred(
+        {"package/package.json": json.dumps(manifest), "package/index.js": "console.log('tiny works')"}
+    )
+    digest = base64.b64encode(hashlib.sha512(archive).digest()).decode()
+    dist = {"tarball": f"https://{name}/tiny/-/tiny-1.0.0.tgz", "integrity": f"sha512-{digest}"}
+    versions = {"1.0.0": {**manifest, "dist": dist}}
+    listing = {"name": "tiny", "dist-tags": {"latest": "1.0.0"}, "versions": versions}
+    registry.routes["/tiny"] = cacheable(json.dumps(listing).encode(), "application/json")
+    registry.routes["/tiny/-/tiny-1.0.0.tgz"] = cacheable(archive, "application/octet-stream")
+    return registry
+
+
+def crates(internet):
+    index, files = internet.host("index.crates.io"), internet.host("static.crates.io")
+    archive = tarred(
+        {
+            "tiny-1.0.0/Cargo.toml": '[package]\nname = "tiny"\nversion = "1.0.0"\n',
+            "tiny-1.0.0/src/lib.rs": 'pub fn greet() { println!("tiny works") }\n',
+        }
+    )
+    entry = {"name": "tiny", "vers": "1.0.0", "deps": [], "features": {}, "yanked": False}
+    index.routes["/config.json"] = json.dumps({"dl": f"https://{files.name}/crates"}).encode()
+    index.routes["/ti/ny/tiny"] = json.dumps({**entry, "cksum": hashlib.sha256(archive).hexdigest()}).encode()
+    files.routes["/crates/tiny/1.0.0/download"] = archive
+    return files
+
+
+def go_proxy(internet):
+    proxy, module = internet.host("proxy.golang.org"), "module ok.test/tiny\n"
+    source = 'package tiny\nfunc Word() string { return "tiny works" }\n'
+    proxy.routes |= {
+        "/ok.test/tiny/@v/v1.0.0.info": b'{"Version": "v1.0.0"}',
+        "/ok.test/tiny/@v/v1.0.0.mod": module.encode(),
+        "/ok.test/tiny/@v/v1.0.0.zip": zipped(
+            {"ok.test/tiny@v1.0.0/go.mod": module, "ok.test/tiny@v1.0.0/tiny.go": source}
+        ),
+    }
+    return proxy
