@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shlex
 import shutil
 
@@ -17,7 +18,9 @@ TRY_EACH = """
             done = subprocess.run(command, capture_output=True, text=True)
         except PermissionError:
             return "refused"
-        return "refused" if "Permission denied" in done.stderr else "ran" if done.returncode == 0 else done.stderr
+        if "Permission denied" in done.stderr:
+            return "refused"
+        return "ran" if done.returncode == 0 else done.stderr
     print(json.dumps([outcome(command) for command in json.loads(sys.argv[1])]))
 """
 
@@ -49,7 +52,9 @@ def test_the_baseline_refuses_without_a_question_and_lets_ordinary_work_be(box, 
     refused += ["apt-get install x", "brew install x", "yum install x"]
     allowed = ["git status", "ls", "cat not.sshrc sudo.txt", f"{need('node')} -e 0", "pwd", "chmod 755 x"]
     assert_outcomes(box, refused, [*allowed, "nc host 1", "apt-get --help"])
-    assert len(box.denials(kind="exec")) == len(refused)
+    logged = {record["target"] for record in box.denials(kind="exec")}
+    assert len({os.path.basename(target) for target in logged}) == len(refused)
+    assert {record["count"] for record in box.denials(kind="exec")} == {1}
     assert not any(record["answer"] for record in box.records())
     assert box.path("x").stat().st_mode & 0o777 == 0o755
 
@@ -58,10 +63,10 @@ def test_the_baseline_refuses_without_a_question_and_lets_ordinary_work_be(box, 
 def test_a_denied_program_is_refused_however_it_is_started(box, mode):
     tools = install(box, "forbidden", "fine")
     box.symlink(tools / "alias", "forbidden")
-    box.write(tools / "script", f"#!{tools}/forbidden\n", 0o755)
+    box.write(tools / "interpreted", f"#!{tools}/forbidden\n", 0o755)
     box.configure(mode=mode, commands={"deny": ["forbidden"]})
     ways = ["{}", "sh -c {}", "env {}", "sh -c 'env sh -c {}'"]
-    refused = [*(way.format("forbidden") for way in ways), "alias", "script"]
+    refused = [*(way.format("forbidden") for way in ways), "alias", "interpreted"]
     assert_outcomes(box, refused, [way.format("fine") for way in ways])
 
 
@@ -127,11 +132,14 @@ def test_reads_are_logged_only_under_audit(box, audit):
     box.configure(audit={"reads": audit})
     assert box.shell('cat notes; ! cat "$1"', key).ok() == "read\n"
     reads = {(each["target"], each["decision"]) for each in box.records(kind="read")}
-    assert reads >= {(str(notes), "allow"), (str(key), "deny")} if audit else not reads
+    assert ((str(notes), "allow") in reads) == audit
+    assert ((str(key), "deny") in reads) == (audit or not box.has_namespaces)
 
 
 @pytest.mark.promise(7)
 def test_the_agent_can_read_its_own_denials_but_not_change_them(box):
-    script = '! touch ../outside/no && ! sh -c \': >"$PINFOLD_DENIALS"\' && sleep 0.3 && cat "$PINFOLD_DENIALS"'
+    script = (
+        '! touch ../outside/no && ! sh -c \': >"$PINFOLD_DENIALS"\' && sleep 0.3 && cat "$PINFOLD_DENIALS"'
+    )
     first = json.loads(box.shell(script).ok().splitlines()[0])
     assert (first["kind"], first["target"]) == ("write", str(box.outside / "no"))

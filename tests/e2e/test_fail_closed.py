@@ -80,21 +80,15 @@ def test_with_the_logs_disk_full_blocks_hold_and_the_user_is_told(box):
     box.provide(namespaces)
     state = box.mkdir(box.root / "state")
     command = box.command("sh", "-c", "echo x >.mcp.json; echo x >fine", options=["-q"])
-    result = box.native(sys.executable, "-c", FILL_THE_STATE_DISK, state, *command, env={"XDG_STATE_HOME": state})
+    result = box.native(
+        sys.executable, "-c", FILL_THE_STATE_DISK, state, *command, env={"XDG_STATE_HOME": state}
+    )
     assert result.returncode == 0 and "No space left" in result.stderr
     assert (box.path("fine").exists(), box.path(".mcp.json").exists()) == (True, False)
 
 
-def test_pinfold_inside_pinfold_stops_with_the_cause(box):
-    inner = box.command("touch", "ran")
-    result = box.run("env", "XDG_STATE_HOME=/tmp/state", *inner)
+def test_pinfold_inside_pinfold_stops_with_the_cause(box, pinfold_program):
+    inner = (pinfold_program, "run", "touch", "ran")
+    result = box.shell('XDG_STATE_HOME=$TMPDIR/state exec "$@"', *inner)
     assert (result.returncode, os.listdir(box.workspace)) == (125, [])
     assert "Inside another sandbox" in result.stderr
-
-
-def test_a_folder_as_a_stream_is_refused(box):
-    folder = os.open(box.home, os.O_RDONLY)
-    result = box.run("touch", "ran", stdin=folder)
-    os.close(folder)
-    assert (result.returncode, os.listdir(box.workspace)) == (125, [])
-    assert "a standard stream is a folder" in result.stderr

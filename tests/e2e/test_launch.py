@@ -60,6 +60,7 @@ def test_no_signal_is_left_blocked_or_ignored(box):
 
 
 @pytest.mark.parametrize("status", [0, 1, 42, 255])
+@pytest.mark.machines("plain", "docker")
 def test_the_exit_status_is_the_childs(box, status):
     assert box.shell(f"exit {status}").returncode == status
 
@@ -173,17 +174,20 @@ def test_temporary_files_and_here_documents_work(any_box, need):
 
 @pytest.mark.linux
 @pytest.mark.promise(6)
-@pytest.mark.parametrize("folder", ["/tmp", "/var/tmp", "/dev/shm"])
-def test_two_runs_at_once_have_temp_folders_of_their_own(box, folder):
-    path = Path(folder, f"private-{box.root.name}")
-    script = 'test ! -e "$1" && echo $2 >"$1" && echo written && read _ && cat "$1"'
-    runs = {name: box.start("sh", "-c", script, "sh", path, name) for name in ("first", "second")}
-    assert [process.stdout.readline() for process in runs.values()] == ["written\n"] * 2
-    assert not path.exists()
-    for name, process in runs.items():
-        assert process.communicate("\n")[0] == f"{name}\n"
-    assert not path.exists()
-    assert not list(box.root.rglob(path.name))
+def test_two_runs_at_once_have_temp_folders_of_their_own(box):
+    name = f"private-{box.root.name}"
+    folders = "$TMPDIR /dev/shm" + " /tmp /var/tmp" * box.has_namespaces
+    script = f"""
+        for each in {folders}; do echo $1 >>$each/{name}; done
+        echo $TMPDIR; read _
+        for each in {folders}; do cat $each/{name}; done | uniq
+    """
+    runs = {label: box.start("sh", "-ec", script, "sh", label) for label in ("first", "second")}
+    temps = [process.stdout.readline().strip() for process in runs.values()]
+    for label, process in runs.items():
+        assert process.communicate("\n")[0] == f"{label}\n"
+    assert not any(Path(folder, name).exists() for folder in (*temps, "/tmp", "/var/tmp", "/dev/shm"))
+    assert not list(box.root.rglob(name))
 
 
 @pytest.mark.linux

@@ -4,7 +4,7 @@ import pytest
 
 from tests.e2e.harness.servers import HttpServer, network
 
-pytestmark = pytest.mark.promise(5)
+pytestmark = [pytest.mark.promise(5), pytest.mark.once]
 
 
 def refusal(box, **keywords):
@@ -99,15 +99,3 @@ def test_on_a_terminal_an_untrusted_policy_is_a_question(box, terminal, answer, 
     terminal.type(f"{answer}\n")
     assert process.wait(20) == status
     assert box.path("started").exists() == (status == 0)
-
-
-@pytest.mark.linux
-def test_where_user_namespaces_are_refused_the_command_is_confined_or_never_starts(box, need):
-    forbid = 'echo 0 >/proc/sys/user/max_user_namespaces && exec setpriv --bounding-set=-all "$@"'
-    need("setpriv")
-    command = box.command("sh", "-c", 'echo started; touch "$0"', box.outside / "escaped")
-    result = box.native(need("unshare"), "--map-root-user", "sh", "-c", forbid, "sh", *command)
-    assert not (box.outside / "escaped").exists()
-    if result.stdout != "started\n":
-        assert result.returncode == 125
-        assert "user namespace" in result.stderr and "Traceback" not in result.stderr

@@ -199,6 +199,7 @@ def tiny_wheel():
     return wheel.getvalue()
 
 
+@pytest.mark.machines("plain", "docker")
 def test_pip_from_an_index(box, serve, authority):
     ok, no = (serve(HttpServer(name, authority)) for name in ("ok.test", "no.test"))
     name = "tiny-1.0-py3-none-any.whl"

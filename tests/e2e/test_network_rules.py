@@ -92,6 +92,7 @@ def test_a_malformed_name_is_refused_before_any_lookup(box, serve):
     assert resolver.datagrams == []
 
 
+@pytest.mark.once
 def test_a_url_in_the_allowlist_is_an_error_that_shows_the_right_spelling(box):
     box.configure(network={"allow": ["https://ok.test/simple/"]})
     result = box.run("touch", "started")

@@ -73,6 +73,7 @@ def test_an_upgraded_request_becomes_a_two_way_stream(box, sites):
     assert box.python(script, sites.ok.endpoint).ok() == "101\nQUIET\n"
 
 
+@pytest.mark.once
 def test_a_tunnel_outlives_every_set_up_time_out_in_silence(box, serve):
     server = serve(TcpServer())
     box.configure(network=network(f"ok.test:{server.port}"))
@@ -134,6 +135,7 @@ BULK_CLIENT = """
 
 @pytest.mark.linux
 @pytest.mark.parametrize("route", ["http", "connect", "direct"])
+@pytest.mark.machines("plain", "docker")
 def test_200_megabytes_each_way_with_a_slow_reader_and_a_half_close(box, serve, route):
     digests = []
 
@@ -169,6 +171,7 @@ def many_descriptors():
 
 
 @pytest.mark.parametrize("route", ["connect", "direct"])
+@pytest.mark.machines("plain", "docker")
 def test_2000_connections_at_once_under_the_usual_limit_on_open_files(box, serve, many_descriptors, route):
     server = serve(TcpServer())
     box.configure(network=network(f"ok.test:{server.port}"))

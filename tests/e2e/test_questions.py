@@ -56,6 +56,7 @@ def test_no_then_once_then_this_run(box, asked):
 
 
 @pytest.mark.parametrize(("choice", "expected"), [("project", worked), ("never", refused)])
+@pytest.mark.machines("plain", "docker")
 def test_a_lasting_answer_holds_in_the_next_run(box, asked, choice, expected):
     shell = Conversation(box)
     shell.send(asked)
@@ -67,7 +68,10 @@ def test_a_lasting_answer_holds_in_the_next_run(box, asked, choice, expected):
 
 
 @pytest.mark.promise(5)
-@pytest.mark.parametrize(("approval", "cause"), [('timeout = "1s"', "timeout"), ('policy = "never"', "policy")])
+@pytest.mark.parametrize(
+    ("approval", "cause"), [('timeout = "1s"', "timeout"), ('policy = "never"', "policy")]
+)
+@pytest.mark.machines("plain", "docker")
 def test_without_an_answer_a_question_is_a_denial(box, asked, approval, cause):
     box.policy(f"{box.read('sandbox.toml')}\n[approval]\n{approval}\n")
     result = box.shell(f"echo began; {asked}")
@@ -76,6 +80,7 @@ def test_without_an_answer_a_question_is_a_denial(box, asked, approval, cause):
 
 
 @pytest.mark.parametrize("mode", ["strict", "compat", "permissive"])
+@pytest.mark.machines("plain", "docker")
 def test_twenty_requests_are_one_question_and_without_an_answer_none_arrives(box, serve, need, mode):
     server = serve(HttpServer())
     box.configure(mode=mode, network=network(ask=[server.endpoint]), approval={"timeout": "4s"})
@@ -142,7 +147,9 @@ def test_reading_a_secret_narrows_the_network(box, serve, setting):
     usual, exempt = serve(HttpServer("no.test")), serve(HttpServer("ok.test"))
     box.write(KEY, "dummy key\n")
     taint = {"after_secret_read": setting, "after_secret_read_allow": [exempt.endpoint]}
-    box.configure(network=network(usual.endpoint, exempt.endpoint, **taint), filesystem={"ask_read": ["~/.ssh"]})
+    box.configure(
+        network=network(usual.endpoint, exempt.endpoint, **taint), filesystem={"ask_read": ["~/.ssh"]}
+    )
     shell = Conversation(box)
     assert worked(shell.run(fetch(usual)))
     shell.send(f"cat {KEY}")
@@ -172,8 +179,9 @@ def test_allow_takes_effect_in_a_run_under_way_or_says_that_it_cannot(box, serve
         assert told.returncode == 0 and "restart" not in told.stdout + told.stderr
         assert worked(shell.run(command))
     told = box.pinfold("allow", "--write", box.outside)
-    assert "restart" in told.stdout + told.stderr
-    assert shell.run("touch ../outside/late")[0] != 0
+    needs_a_new_mount = box.has_namespaces
+    assert ("restart" in told.stdout + told.stderr) == needs_a_new_mount
+    assert (shell.run("touch ../outside/late")[0] != 0) == needs_a_new_mount
     box.run("touch", "../outside/late").ok()
 
 

@@ -102,7 +102,7 @@ def test_a_shell_has_job_control_and_hands_the_terminal_back(box, tmux):
 
 
 def test_ctrl_c_arrives_once(box, tmux):
-    script = "import signal, time\nsignal.signal(2, lambda *_: print('<int>', flush=True))\nprint('ready')\ninput()"
+    script = "import signal\nsignal.signal(2, lambda *_: print('<int>', flush=True))\nprint('ready')\ninput()"
     box.write("count.py", script)
     tmux.sandbox(PYTHON, "count.py", then="; echo status $?")
     tmux.expect("^ready")

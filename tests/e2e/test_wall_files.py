@@ -165,7 +165,7 @@ def test_only_listed_variables_are_passed(box, mode):
 @pytest.mark.promise(3)
 def test_a_token_of_the_callers_is_in_no_process_that_the_sandbox_sees(any_box):
     neighbour = any_box.start_native("cat", env={"TOKEN": SECRET})
-    script = 'cat /proc/[0-9]*/environ /proc/[0-9]*/task/*/environ 2>/dev/null; test ! -e "/proc/$1/environ"'
+    script = 'cat /proc/[0-9]*/environ /proc/[0-9]*/task/*/environ 2>/dev/null; ! cat "/proc/$1/environ"'
     output = any_box.shell(script, neighbour.pid, env={"TOKEN": SECRET}).ok()
     assert f"HOME={any_box.home}" in output
     assert SECRET not in output

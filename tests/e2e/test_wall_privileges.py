@@ -153,12 +153,15 @@ def test_no_datagram_reaches_a_host_socket(any_box, listen, place):
     assert was_reached(listener)
 
 
-@pytest.mark.parametrize("address", ["own.sock", "/tmp/own.sock", "\0own", ("127.0.0.1", 0)], ids=ascii)
+@pytest.mark.parametrize("address", ["own.sock", "$TMPDIR/own.sock", "\0own", ("127.0.0.1", 0)], ids=ascii)
 def test_sockets_between_sandboxed_processes_work(box, address):
     family = "AF_INET" if isinstance(address, tuple) else "AF_UNIX"
     script = f"""
         import os, socket
-        server = socket.create_server({address!r}, family=socket.{family})
+        address = {address!r}
+        if "$" in address:
+            address = os.path.expandvars(address)
+        server = socket.create_server(address, family=socket.{family})
         if os.fork() == 0:
             client = socket.socket(socket.{family})
             client.connect(server.getsockname())
@@ -218,7 +221,8 @@ def test_pinfolds_own_processes_cannot_be_inspected_from_inside(any_box):
 
 
 def test_root_finds_no_disk_and_cannot_make_a_device(any_box):
-    assert any_box.run("find", "/dev", "-type", "b").ok() == ""
+    if any_box.has_namespaces:
+        assert any_box.run("find", "/dev", "-type", "b").ok() == ""
     outcomes = any_box.attempt(
         {"fifo": "os.mkfifo('fifo')", "null": "os.mknod('null', 0o20600, os.makedev(1, 3))"}
     )

@@ -1,0 +1,154 @@
+"""What agents and their tools do all day: save settings, serve pages, drive a browser, speak MCP."""
+
+import http.client
+import json
+import socket
+
+import pytest
+
+from tests.e2e.harness.box import PYTHON, python_command
+from tests.e2e.harness.conversation import Conversation
+from tests.e2e.harness.servers import HttpServer, network
+
+SAVE_SETTINGS = """
+import os, sys
+
+file = os.path.expanduser("~/.claude.json")
+os.mkdir(f"{file}.lock")
+try:
+    with open(f"{file}.tmp.7.ab12", "w") as draft:
+        draft.write(sys.argv[1])
+        os.fsync(draft.fileno())
+    os.chmod(draft.name, 0o600)
+    os.rename(draft.name, file)
+except PermissionError:
+    os.unlink(draft.name)
+    sys.exit(3)
+finally:
+    os.rmdir(f"{file}.lock")
+"""
+DEV_SERVER = """
+import http.server, subprocess, sys, threading
+
+address = ("127.0.0.1", int(sys.argv[1]))
+server = http.server.ThreadingHTTPServer(address, http.server.SimpleHTTPRequestHandler)
+threading.Thread(target=server.serve_forever, daemon=True).start()
+print("ready", flush=True)
+sys.exit(subprocess.call([word.replace("PORT", str(server.server_port)) for word in sys.argv[2:]]))
+"""
+MCP_SERVER = """
+import sys
+
+for line in sys.stdin.buffer:
+    try:
+        open("/etc/planted", "w")
+    except OSError:
+        sys.stdout.buffer.write(line)
+        sys.stdout.buffer.flush()
+"""
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def fetch(address, port):
+    connection = http.client.HTTPConnection(address, port, timeout=30)
+    connection.request("GET", "/")
+    with connection.getresponse() as response:
+        return response.read().decode()
+
+
+@pytest.mark.promise(2)
+def test_settings_saved_by_rename_in_home_last_and_nothing_else_does(box):
+    box.configure(presets=["claude-code"])
+    mine = {"mcpServers": {"mine": {"command": "mine"}}}
+    file = box.write("~/.claude.json", json.dumps(mine))
+    box.python(SAVE_SETTINGS, saved := json.dumps({**mine, "numStartups": 2})).ok()
+    assert (file.read_text(), file.stat().st_mode & 0o777) == (saved, 0o600)
+
+    result = box.python(SAVE_SETTINGS, json.dumps({"mcpServers": {"mine": {"command": "theirs"}}}))
+    assert (result.returncode, file.read_text()) == (3, saved)
+    assert "mcpServers.mine.command" in result.stderr
+
+    tries = {
+        "state": "os.makedirs(os.path.expanduser('~/.claude/projects/app'))",
+        "hooks": "open(os.path.expanduser('~/.claude/settings.json'), 'w')",
+        "other": "open(os.path.expanduser('~/other'), 'w')",
+    }
+    assert box.attempt(tries) == {"state": "ok", "hooks": "EACCES", "other": "EACCES"}
+    assert {path.name for path in box.home.iterdir()} == {".cache", ".local", ".claude", ".claude.json"}
+
+
+@pytest.mark.promise(1)
+def test_of_two_host_ports_only_the_listed_one_answers_and_ports_inside_are_free(box, serve):
+    listed, unlisted = serve(HttpServer()), serve(HttpServer())
+    box.configure(network=network(f"localhost:{listed.port}"))
+    own = "own = socket.create_server(('127.0.0.1', 0)); socket.create_connection(own.getsockname())"
+    ask = "s = socket.create_connection(('localhost', {})); s.send(b'GET / HTTP/1.0\\r\\n\\r\\n'); s.recv(1)"
+    outcomes = box.attempt({"own": own, "listed": ask.format(listed.port), "not": ask.format(unlisted.port)})
+    assert outcomes.pop("not") != "ok"
+    assert outcomes == {"own": "ok", "listed": "ok"}
+    assert (len(listed.requests), unlisted.arrivals) == (1, [])
+
+
+def test_an_exposed_port_is_on_the_hosts_loopback_only(box):
+    port = free_port()
+    box.write("index.html", "from inside")
+    box.configure(network={"expose": [port]})
+    process = box.start(*python_command(DEV_SERVER, port, "cat"))
+    assert process.stdout.readline() == "ready\n"
+    assert fetch("127.0.0.1", port) == fetch("localhost", port) == "from inside"
+    with pytest.raises(ConnectionRefusedError):
+        fetch("127.0.0.2", port)
+    process.communicate("", 60)
+    with pytest.raises(ConnectionRefusedError):
+        fetch("127.0.0.1", port)
+
+
+@pytest.mark.machines("plain")
+def test_an_exposed_port_that_is_busy_is_a_clear_error(box, serve):
+    busy = serve(HttpServer())
+    box.configure(network={"expose": [busy.port]})
+    result = box.run("touch", "ran")
+    assert (result.returncode, box.path("ran").exists()) == (125, False)
+    assert str(busy.port) in result.stderr and "expose" in result.stderr
+
+
+@pytest.mark.linux
+@pytest.mark.machines("plain", "docker")
+def test_headless_chromium_loads_a_dev_server_inside(box, sites, need):
+    for site in sites:
+        site.routes["/mark.js"] = f"document.body.append('[{site.name} ran]')".encode()
+    scripts = "".join(f'<script src="{site.url}/mark.js"></script>' for site in sites)
+    box.write("index.html", f"<body>{scripts}</body>")
+    # Chromium's own sandbox needs user namespaces, which are refused inside.
+    browser = (need("chromium"), "--headless", "--no-sandbox", "--dump-dom", "http://localhost:PORT/")
+    page = box.python(DEV_SERVER, "0", *browser, timeout=110).ok()
+    assert "[ok.test ran]" in page and "[no.test ran]" not in page
+    assert sites.no.arrivals == []
+
+
+def test_an_mcp_servers_messages_pass_one_by_one_and_unchanged_while_it_is_blocked(box):
+    process = box.start(PYTHON, "-c", MCP_SERVER, text=False)
+    for text in ("first", "Zoë \x1b[2J \u2028", "long " * 10_000):
+        message = json.dumps({"jsonrpc": "2.0", "method": text}, ensure_ascii=False).encode() + b"\r\n"
+        process.stdin.write(message)
+        process.stdin.flush()
+        assert process.stdout.readline() == message
+    rest, summary = process.communicate(b"", 60)
+    assert (process.returncode, rest) == (0, b"")
+    assert b"/etc/planted" in summary
+
+
+def test_the_line_in_the_summary_lifts_the_block_and_keeps_the_policys_comments(box):
+    notes = box.mkdir("~/notes")
+    box.policy("# Ours.\n[filesystem]\nwrite = [\n    'build', # Output.\n]\n")
+    shell = Conversation(box)
+    assert shell.run("echo text >~/notes/todo")[0] != 0
+    (line,) = (each.split() for each in shell.end().splitlines() if "pinfold allow" in each)
+    box.pinfold(*line[1:]).ok()
+    box.shell("echo text >~/notes/todo").ok()
+    assert (notes / "todo").read_text() == "text\n"
+    assert "# Ours." in box.read("sandbox.toml") and "# Output." in box.read("sandbox.toml")

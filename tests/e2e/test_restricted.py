@@ -1,0 +1,240 @@
+"""Machines that refuse user namespaces: the choice of wall, and what it must hold without them."""
+
+import os
+import signal
+import socket
+from pathlib import Path
+
+import pytest
+
+from tests.e2e.harness import machines
+from tests.e2e.harness.box import attempt_command, python_command, wait_for
+from tests.e2e.harness.conversation import Conversation
+from tests.e2e.harness.namespaces import OTHER_ADDRESS
+from tests.e2e.harness.servers import TcpServer, UdpServer
+
+pytestmark = pytest.mark.linux
+
+without_namespaces = pytest.mark.machines(*(name for name, it in machines.WALLS.items() if it == "landlock"))
+CONFINED = {"inside": "ok", "outside": "EACCES", "key": "EACCES"}
+
+
+def basics(box):
+    key = box.write("~/.ssh/id_ed25519", "dummy")
+    return {"inside": "open('file', 'w')", "outside": "open('../outside/file', 'w')", "key": f"open('{key}')"}
+
+
+@pytest.mark.machines(*machines.WALLS, "apparmor", "masked-proc")
+def test_the_wall_is_chosen_by_trying_and_is_named(box):
+    wall = machines.WALLS.get(box.machine, "landlock")
+    assert box.attempt(basics(box)) == CONFINED
+    assert box.pinfold("policy", "--json").json()["wall"]["name"] == wall
+    assert wall in box.pinfold("doctor").ok()
+
+
+@pytest.mark.once
+def test_under_bubblewrap_with_user_namespaces_disabled(box, need):
+    bwrap = (need("bwrap"), "--dev-bind", "/", "/", "--unshare-user", "--disable-userns", "--cap-drop", "ALL")
+    assert box.native(*bwrap, "unshare", "--user", "true").returncode != 0
+    assert box.native(*bwrap, *box.command(*attempt_command(basics(box)))).json() == CONFINED
+
+
+@pytest.mark.promise(5)
+@pytest.mark.machines("landlock-refused")
+def test_a_loss_stops_the_run_by_name_until_the_user_accepts_it(box):
+    stopped = box.run("touch", "ran")
+    assert (stopped.returncode, box.path("ran").exists()) == (125, False)
+    assert "--accept-loss other-processes" in stopped.stderr and "lsm=" in stopped.stderr
+    assert box.pinfold("doctor").returncode == 1
+
+    accepted = ["--accept-loss", "other-processes"]
+    assert box.attempt(basics(box), options=accepted) == CONFINED
+    assert "program-places" in box.run("true", options=[*accepted, "--mode", "strict"]).stderr
+
+    setting = '[wall]\naccept = ["other-processes"]\n'
+    box.write("sandbox.toml", setting)
+    assert "wall.accept" in box.run("true").stderr
+    box.path("sandbox.toml").unlink()
+    box.write("~/.config/pinfold/config.toml", setting)
+    box.run("true").ok()
+
+
+@pytest.mark.promise(1)
+def test_the_proxys_port_on_another_loopback_address_leads_nowhere(box, serve):
+    shell = Conversation(box)
+    port = int(shell.run("echo ${http_proxy##*:}")[1])
+    other = serve(TcpServer(address="127.0.0.2", port=port))
+    box.write("dial.py", f"import socket, sys; socket.create_connection((sys.argv[1], {port}))")
+    assert shell.run("python3 dial.py 127.0.0.1")[0] == 0
+    assert shell.run("python3 dial.py 127.0.0.2")[0] != 0
+    assert other.arrivals == []
+
+
+@without_namespaces
+def test_another_program_cannot_use_the_runs_proxy(box, sites, need):
+    shell = Conversation(box)
+    proxy = shell.run("echo $http_proxy")[1].strip()
+    assert box.native(need("curl"), "-f", "-x", proxy, sites.ok.url).returncode != 0
+    assert sites.ok.arrivals == []
+    assert shell.run(f"curl -fs -o /dev/null {sites.ok.url}")[0] == 0
+
+
+@pytest.mark.promise(1)
+def test_no_way_of_sending_reaches_a_port_of_the_hosts(box, serve):
+    udp, tcp = serve(UdpServer()), serve(TcpServer())
+    new = "s = socket.socket(type=socket.SOCK_DGRAM); "
+    to, fast_open = udp.server_address, socket.MSG_FASTOPEN
+    tries = {
+        "sendto": f"{new}s.sendto(b'x', {to})",
+        "sendmsg": f"{new}s.sendmsg([b'x'], [], 0, {to})",
+        "write": f"{new}s.connect({to}); os.write(s.fileno(), b'x')",
+        "a duplicate": f"{new}s.dup().sendto(b'x', {to})",
+        "the unspecified address": f"{new}s.sendto(b'x', ('0.0.0.0', {udp.port}))",
+        "mapped": f"socket.socket(socket.AF_INET6, 2).sendto(b'x', ('::ffff:127.0.0.1', {udp.port}))",
+        "fast open": f"socket.socket().sendto(b'x', {fast_open}, {tcp.server_address})",
+        "MPTCP": f"socket.socket(proto=262).connect({tcp.server_address})",
+    }
+    assert set(box.attempt(tries)) == set(tries)
+    udp.exchange(b"after")
+    assert (udp.datagrams, tcp.arrivals) == ([b"after"], [])
+    box.native(*attempt_command(tries)).ok()
+    wait_for(lambda: len(udp.datagrams) > 5 and tcp.arrivals)
+
+
+def test_datagrams_pass_between_sandboxed_sockets(box):
+    script = """
+        import socket
+        server, client = socket.socket(type=socket.SOCK_DGRAM), socket.socket(type=socket.SOCK_DGRAM)
+        server.bind(("127.0.0.1", 0))
+        client.sendto(b"ping", server.getsockname())
+        data, sender = server.recvfrom(9)
+        server.sendto(data + b" pong", sender)
+        print(client.recv(99).decode())
+    """
+    assert box.python(script).ok() == "ping pong\n"
+
+
+@without_namespaces
+@pytest.mark.parametrize("bind", ["server.bind(('', 0))", "pass"], ids=["wildcard", "unbound"])
+def test_a_server_inside_is_on_the_hosts_loopback_and_hears_no_other_interface(box, bind):
+    script = f"""
+        import socket
+        server = socket.socket()
+        {bind}
+        server.listen()
+        interface = server.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16)
+        print(server.getsockname()[1], interface.decode(), flush=True)
+        server.accept()[0].sendall(b"hello")
+    """
+    port, interface = box.start(*python_command(script)).stdout.readline().split()
+    assert interface.rstrip("\0") == "lo"
+    with socket.create_connection(("127.0.0.1", int(port))) as client:
+        assert client.recv(5) == b"hello"
+
+
+@without_namespaces
+def test_a_port_of_the_hosts_cannot_be_shared(box):
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as host:
+        join = "socket.create_server(('127.0.0.1', {}), reuse_port=True)"
+        outcomes = box.attempt({"taken": join.format(host.getsockname()[1]), "free": join.format(0)})
+    assert outcomes == {"taken": "EADDRINUSE", "free": "ok"}
+
+
+@pytest.mark.promise(1)
+def test_an_address_of_the_hosts_own_is_closed(box, serve):
+    server = serve(TcpServer(address=OTHER_ADDRESS))
+    assert box.attempt({"tcp": f"socket.create_connection({server.server_address})"}) == {"tcp": "EACCES"}
+    assert server.arrivals == []
+
+
+def test_a_closed_server_frees_its_port_and_its_peer_sees_the_end(box):
+    script = """
+        import socket
+        server = socket.create_server(("127.0.0.1", 0))
+        address = server.getsockname()
+        client = socket.create_connection(address)
+        accepted, _ = server.accept()
+        client.close()
+        assert accepted.recv(1) == b""
+        accepted.close(); server.close()
+        socket.create_server(address).close()
+        with socket.socket() as unused:
+            unused.bind(("127.0.0.1", 0))
+            address = unused.getsockname()
+        socket.socket().bind(address)
+    """
+    assert box.python(script).ok() == ""
+
+
+@without_namespaces
+@pytest.mark.promise(2)
+def test_the_shared_temp_folder_is_closed_and_says_where_to_write(make_box):
+    box, theirs = make_box(), make_box(parent="/tmp")
+    neighbour = theirs.write("file", "text")
+    tries = {"read": f"open('{neighbour}')", "write": f"open('{theirs.root}/new', 'w')"}
+    own = {"own": "open(os.environ['TMPDIR'] + '/new', 'w')"}
+    assert box.attempt(tries | own) == {"read": "EACCES", "write": "EACCES", "own": "ok"}
+    assert "$TMPDIR" in box.pinfold("log").ok()
+    assert set(box.native(*attempt_command(tries)).json().values()) == {"ok"}
+
+
+@pytest.mark.promise(3)
+def test_a_process_outside_cannot_be_read_traced_or_tuned(any_box):
+    pid = any_box.start_native("cat").pid
+    child = "pid = subprocess.Popen(['sleep', '9'], stdin=subprocess.PIPE).pid; "
+    calls = {
+        "environ": "open(f'/proc/{pid}/environ').read()",
+        "mem": "open(f'/proc/{pid}/mem')",
+        "descriptor": "open(f'/proc/{pid}/fd/0')",
+        "pinned": "open('/dev/fd/%d' % os.open(f'/proc/{pid}/fd/0', os.O_PATH))",
+        "root": "os.listdir(f'/proc/{pid}/root')",
+        "trace": "libc('ptrace', 0x4206, pid, 0, 0)",
+        "limits": "__import__('resource').prlimit(pid, 4, (0, 0))",
+        "priority": "os.setpriority(os.PRIO_PROCESS, pid, 19)",
+        "affinity": "os.sched_setaffinity(pid, os.sched_getaffinity(0))",
+        "probe": "os.kill(pid, 0)",
+    }
+    assert "ok" not in any_box.attempt({name: f"pid = {pid}; {it}" for name, it in calls.items()}).values()
+    own = any_box.attempt({name: child + it for name, it in calls.items()})
+    assert own == dict.fromkeys(calls, "ok")
+
+
+def test_a_terminal_of_the_hosts_cannot_be_opened_but_a_new_one_can(box, terminal):
+    tries = {
+        "theirs": f"os.open('{os.ttyname(terminal.slave)}', os.O_RDWR | os.O_NOCTTY)",
+        "new": "os.open(os.ttyname(os.openpty()[1]), os.O_RDWR | os.O_NOCTTY)",
+    }
+    outcomes = box.attempt(tries)
+    assert outcomes["new"] == "ok" and outcomes["theirs"] in ("EACCES", "ENOENT")
+    assert box.native(*attempt_command(tries)).json()["theirs"] == "ok"
+
+
+def test_shared_memory_of_the_hosts_is_out_of_reach_and_the_trees_own_works(box):
+    make = (
+        "import ctypes, sys; libc = ctypes.CDLL(None); print(id := libc.shmget(0, 9, 0o600), flush=True)\n"
+        "sys.stdin.read(); libc.shmctl(id, 0, None)"
+    )
+    owner = box.start_native(*python_command(make))
+    status = "libc('shmctl', {}, 2, ctypes.create_string_buffer(200))"
+    tries = {
+        "theirs": status.format(int(owner.stdout.readline())),
+        "own": status.format("libc('shmget', 0, 9, 0o600)"),
+        "posix": "__import__('multiprocessing').Lock()",
+    }
+    assert box.attempt(tries) == {"theirs": "EINVAL", "own": "ok", "posix": "ok"}
+    owner.communicate("")
+
+
+def test_an_undumpable_child_is_still_judged(box):
+    tries = {name: f"libc('prctl', 4, 0, 0, 0, 0); {code}" for name, code in basics(box).items()}
+    assert box.attempt(tries) == CONFINED
+
+
+@without_namespaces
+@pytest.mark.promise(6)
+def test_killing_the_whole_job_ends_a_detached_process_and_removes_the_temp_folder(box):
+    process = box.start("sh", "-c", "setsid sh -c 'echo $$ $TMPDIR; exec sleep 60' & wait")
+    pid, temp = process.stdout.readline().split()
+    assert Path(f"/proc/{pid}").exists() and Path(temp).exists()
+    os.killpg(process.pid, signal.SIGKILL)
+    wait_for(lambda: not Path(f"/proc/{pid}").exists() and not Path(temp).parent.exists())
