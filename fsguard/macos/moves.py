@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from fsguard import globs
 from fsguard.macos import patterns
-from fsguard.macos.filerules import Effect, effects, grants
+from fsguard.macos.filerules import Effect, effects, grants, refusals
 from fsguard.macos.patterns import ANY_DEPTH, ANY_NAME, Pattern, matching
 from fsguard.macos.sbpl import Rule, all_of, deny, of_type, unless
 from fsguard.paths import FilePolicy, PathRule
@@ -23,11 +23,14 @@ def _is_in_git_folder(rule: PathRule, base: Pattern) -> bool:
     return rule.builtin and any(component.literal in (b"modules", b"worktrees") for component in base[-1:])
 
 
-def _following_moves(rules: Sequence[PathRule], writable: Sequence[Pattern]) -> Iterator[PathRule]:
+def _following_moves(
+    rules: Sequence[PathRule], writable: Sequence[Pattern], gated: bool
+) -> Iterator[PathRule]:
+    closed = ("deny",) if gated else ("deny", "ask")
     for rule in rules:
         yield rule
         pattern = globs.parse(rule.pattern)
-        refuses = rule.kind.startswith("deny") and not (rule.vetting and rule.vetting.format == "any")
+        refuses = rule.kind.startswith(closed) and not (rule.vetting and rule.vetting.format == "any")
         if refuses and patterns.floats(pattern):
             start = pattern.index(ANY_DEPTH)
             base, tail = pattern[:start], pattern[start:]
@@ -42,18 +45,18 @@ def following_moves(files: FilePolicy, gated: bool) -> FilePolicy:
     return FilePolicy(
         files.mode,
         files.workspace,
-        list(_following_moves(files.rules, writable)),
-        [list(_following_moves(veto, writable)) for veto in files.vetoes],
+        list(_following_moves(files.rules, writable, gated)),
+        [list(_following_moves(veto, writable, gated)) for veto in files.vetoes],
         fold_case=files.fold_case,
     )
 
 
 def _guarded(group: Sequence[Effect]) -> Iterator[Effect]:
     """Refusals, and the grants inside them, into which a refused name could be moved."""
-    refusals = [it for it in group if it.action != "allow" and it.vetting != "any"]
-    yield from refusals
+    closed = [it for it in group if it.action != "allow" and it.vetting != "any"]
+    yield from closed
     for grant in group:
-        if grant.action == "allow" and any(patterns.can_cover(it.pattern, grant.pattern) for it in refusals):
+        if grant.action == "allow" and any(patterns.can_cover(it.pattern, grant.pattern) for it in closed):
             yield grant
 
 
@@ -80,7 +83,10 @@ def pins(files: FilePolicy, gated: bool) -> list[Rule]:
     named = [matching(it, "exactly", wide=True) for it in reachable if it[-1].literal is not None]
     wild = [matching(it, "exactly", wide=True) for it in reachable if it[-1].literal is None]
     roots = [matching(it, "exactly", wide=True) for it in writable if it and patterns.is_literal(it)]
+    asks_to_read = not gated and any(rule.kind == "ask_read" for rule in files.rules)
     return [
+        # Unlike a hidden name, one that is asked about can be written, and so could be given another.
+        deny("file-write-unlink file-link", refusals(files, "read", gated) if asks_to_read else ()),
         # Seatbelt cannot tell a new folder from a full one that is moved into place.
         deny("file-write-create file-write-unlink", (unless(it, [of_type("REGULAR-FILE")]) for it in named)),
         deny("file-write-unlink", (all_of(it, of_type("DIRECTORY")) for it in wild)),

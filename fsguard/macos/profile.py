@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from fsguard.macos import filerules, moves, programs, sbpl, services
+from fsguard.macos.marks import Marks
 from fsguard.macos.sbpl import Rule, Section, allow, call, deny, each, of_type, unless
 from fsguard.macos.spelling import RunFolders, for_run, respell
 from fsguard.policy import Policy
@@ -16,20 +17,6 @@ class Needs(NamedTuple):
     opt_ins: frozenset[str] = frozenset()
     search_path: str = ""
     question_seconds: float = 120.0
-
-
-class Marks(NamedTuple):
-    """What tells one run's processes, and their denials in the system log, from all others."""
-
-    tag: bytes
-
-    @property
-    def open_service(self) -> bytes:
-        return self.tag + b".open"
-
-    @property
-    def closed_service(self) -> bytes:
-        return self.tag + b".closed"
 
 
 class Plan(NamedTuple):
@@ -94,6 +81,13 @@ def sections(policy: Policy, plan: Plan) -> list[Section]:
     ]
 
 
-def compile_profile(policy: Policy, plan: Plan) -> str:
-    """Raises WallError for a path that no profile can hold."""
-    return sbpl.render(sections(policy, plan), plan.marks.tag)
+def compile_profile(policy: Policy, plan: Plan, trial_program: bytes | None = None) -> str:
+    """Raises WallError for a path that no profile can hold. A `trial_program` runs whatever the rules say."""
+    trial = [allow("process-exec* file-read*", each("literal", filter(None, [trial_program])))]
+    return sbpl.render([*sections(policy, plan), Section("The trial", trial)], plan.marks.tag)
+
+
+def gate_rules(policy: Policy) -> tuple[object, ...]:
+    """What can differ between two policies that have the same profile."""
+    questions = frozenset(rule for rule in policy.files.rules if rule.kind.startswith("ask"))
+    return questions, policy.commands.rules, policy.commands.vetoes, policy.audit_reads

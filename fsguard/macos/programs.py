@@ -36,17 +36,18 @@ def _may_meet(first: CommandRule, second: CommandRule) -> bool:
     return first.program == second.program or ANY_PROGRAM in (first.program, second.program)
 
 
-def unheld(commands: CommandPolicy, links: Links) -> list[CommandRule]:
-    """The rules that take a gate."""
+def unheld(commands: CommandPolicy, links: Links, asks: bool) -> list[CommandRule]:
+    """The rules that take a gate. Unless the run `asks`, a question is a denial."""
     refusals = [rule for rule in commands.rules if rule.action != "allow" and rule.is_program_only]
 
     def is_held(rule: CommandRule) -> bool:
         if rule.action == "allow":
             return rule.is_program_only or not any(_may_meet(rule, refusal) for refusal in refusals)
         is_visible = rule.program not in links or _is_own_file(rule.program, links[rule.program])
-        return rule.action == "deny" and rule.is_program_only and is_visible
+        return (rule.action == "deny" or not asks) and rule.is_program_only and is_visible
 
-    return [rule for rule in dict.fromkeys(commands.rules) if not is_held(rule)]
+    vetoed = (rule for veto in commands.vetoes for rule in veto if rule.action == "deny")
+    return [rule for rule in dict.fromkeys([*commands.rules, *vetoed]) if not is_held(rule)]
 
 
 def _matching(rule: CommandRule, links: Links, wide: bool) -> Filter:

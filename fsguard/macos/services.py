@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 
 from fsguard.macos.sbpl import Rule, all_of, allow, call, deny, each
 from fsguard.paths import Mode
+from fsguard.verdict import Verdict
 
 USER_NAMES = b"com.apple.system.opendirectoryd.libinfo"
 
@@ -21,6 +22,11 @@ OPT_INS: dict[str, tuple[bytes, ...]] = {
         b"org.mozilla.machname.",
     ),
 }
+
+UNLISTED = Verdict(
+    "deny", "Mach services", "built-in", "a service can act for its caller outside the sandbox"
+)
+_WORTH_TELLING = (b"com.apple.pasteboard.", b"com.apple.coreservices.appleevents", b"com.apple.nsurlsessiond")
 
 # No `kern.proc`: it leads to other processes' arguments and variables.
 _KERNEL_FACTS = (
@@ -45,6 +51,14 @@ def open_services(opt_ins: Collection[str]) -> list[bytes]:
 
 def is_among(name: bytes, services: Sequence[bytes]) -> bool:
     return any(name.startswith(it) if it.endswith(b".") else name == it for it in services)
+
+
+def refusal(service: bytes) -> Verdict:
+    """`UNLISTED` itself for the many services that programs look up unasked."""
+    for name, members in OPT_INS.items():
+        if is_among(service, members):
+            return Verdict("deny", "macos.allow", "built-in", f'to open it, add "{name}" to `macos.allow`')
+    return UNLISTED._replace(rule="closed Mach services") if is_among(service, _WORTH_TELLING) else UNLISTED
 
 
 def process_rules() -> list[Rule]:

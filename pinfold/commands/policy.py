@@ -9,19 +9,25 @@ from typing import Any
 
 from egress.upstream import parse_proxy
 from fsguard.paths import PathRule
+from fsguard.wall import WallError
 from pinfold.cli import complain
 from pinfold.config import options
 from pinfold.config.load import preview
 from pinfold.config.proxy import request_rows
 from pinfold.config.settings import Settings
+from pinfold.errors import PinfoldError
 from pinfold.escape import printable
+from pinfold.limits import plan
+from pinfold.run import walls
 
 VERSION = 1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_policy_arguments(parser)
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print one JSON object")
+    form.add_argument("--seatbelt", action="store_true", help="print the macOS profile, on any platform")
 
 
 def row(key: str, match: str, source: str, reason: str = "", **details: object) -> dict[str, Any]:
@@ -67,11 +73,29 @@ def summary(settings: Settings) -> dict[str, Any]:
         "approval.policy": settings.approval.policy,
         "approval.timeout": settings.approval.timeout,
         "audit.reads": settings.guard.audit_reads,
+        "macos.allow": sorted(settings.macos_allow),
         "env": sorted(settings.environment),
     }
 
 
+def wall(settings: Settings) -> dict[str, Any]:
+    """The one that a run started from here would get. Without a name there is none, for the reason given."""
+    try:
+        return walls.describe(settings)._asdict()
+    except WallError as error:
+        return {"name": None, "why": str(error), "notes": ()}
+
+
+def enforcement_lines(settings: Settings) -> Iterator[str]:
+    name, why, notes = wall(settings).values()
+    yield f"wall = {name or 'none, so a run would not start'}{why and f': {why}'}"
+    yield from (f"  {note}" for note in notes)
+    for key, held in plan.describe(settings.limits, os.environ).items():
+        yield f"{key} = {held['limit']} ({held['source']}), held by {held['held_by']}: {held['covers']}"
+
+
 def lines(settings: Settings, with_baseline: bool = True) -> Iterator[str]:
+    yield from enforcement_lines(settings)
     for name, value in summary(settings).items():
         if value not in ([], {}, None):
             yield f"{name} = {json.dumps(value, ensure_ascii=False)}"
@@ -85,12 +109,26 @@ def lines(settings: Settings, with_baseline: bool = True) -> Iterator[str]:
             yield f"  {rule['match']:<55} {', '.join(filter(None, remarks))}{reason}"
 
 
+def seatbelt_profile(settings: Settings) -> str:
+    from pinfold.run import seatbelt
+
+    try:
+        return seatbelt.profile_text(settings)
+    except WallError as error:
+        raise PinfoldError(str(error)) from None
+
+
 def main(arguments: argparse.Namespace) -> int:
     settings = preview(options.from_arguments(arguments), os.environ, os.getcwd())
     for note in settings.notes:
         complain(note)
-    if arguments.json:
-        print(json.dumps({"v": VERSION, **summary(settings), "rules": list(rules(settings))}, indent=1))
+    if arguments.seatbelt:
+        print(seatbelt_profile(settings), end="")
+    elif arguments.json:
+        held = {"wall": wall(settings), "limits": plan.describe(settings.limits, os.environ)}
+        print(
+            json.dumps({"v": VERSION, **summary(settings), **held, "rules": list(rules(settings))}, indent=1)
+        )
     else:
         print("\n".join(map(printable, lines(settings))))
     return 0

@@ -1,0 +1,73 @@
+"""What the supervisor, the keeper and the gate tell each other, beyond the reports in `fsguard.wall`."""
+
+from typing import NamedTuple
+
+from fsguard.macos.system import System
+from fsguard.policy import Policy
+
+# A parameter that no profile uses. It shows the gate which command a `sandbox-exec` starts.
+COMMAND_PARAMETER = "-DPINFOLD_COMMAND="
+
+
+class Keep(NamedTuple):
+    """To the keeper, with a pipe for the system log, and one whose closing ends the tree."""
+
+    system: System
+    tag: bytes
+    folder: bytes
+    keeps_bootstrap_port: bool
+
+
+class Keeping(NamedTuple):
+    """The keeper's own processes, itself last."""
+
+    pids: tuple[int, ...]
+
+
+class Hello(NamedTuple):
+    """From the gate, once it has a client. `edition` tells which code it was built from."""
+
+    edition: str
+
+
+class StartKeeper(NamedTuple):
+    """To the gate, which must be the tree's ancestor. With the keeper's channel, and a pipe to hold open."""
+
+    arguments: tuple[str, ...]
+    environment: dict[str, str]
+
+
+class Watch(NamedTuple):
+    """To the gate. `policy` is in the Mac's spelling, and `own_sockets` a folder, or empty."""
+
+    policy: Policy
+    keeper: Keeping
+    launcher: bytes
+    services: tuple[bytes, ...]
+    own_sockets: bytes
+    question_seconds: float
+
+
+class Watching(NamedTuple):
+    pass
+
+
+class Seen(NamedTuple):
+    """The gate has had an event from this command, and so can be relied on for it."""
+
+    number: int
+
+
+class Broken(NamedTuple):
+    cause: str
+
+
+class Signal(NamedTuple):
+    number: int
+    signal_number: int
+    group: bool
+
+
+class Answer(NamedTuple):
+    number: int
+    allowed: bool

@@ -1,0 +1,251 @@
+"""The supervisor's end of a sandbox on macOS."""
+
+import collections
+import contextlib
+import errno
+import os
+import select
+import selectors
+import shutil
+import threading
+import time
+from collections.abc import Sequence
+
+from fsguard.channel import Channel
+from fsguard.events import Event
+from fsguard.macos import clients, folders, launching, listening, profile, services
+from fsguard.macos.denials import LogStream
+from fsguard.macos.helper import Helper
+from fsguard.macos.kernel import Kernel
+from fsguard.macos.marks import Marks
+from fsguard.macos.messages import Answer, Keep, Keeping, Seen, Signal, StartKeeper, Watch, Watching
+from fsguard.macos.profile import Needs, Plan
+from fsguard.macos.spelling import respell
+from fsguard.macos.system import System
+from fsguard.policy import Policy
+from fsguard.wall import Asked, Command, Decided, Exited, Listeners, NotStarted, Report, WallError
+
+# `log stream` prints a heading once it listens, and its lines come a little after their denials.
+_LOG_START_SECONDS, _LOG_LAG_SECONDS = 1.0, 0.15
+_UNSEEN = "Endpoint Security did not show the command to the gate, so it was not started"
+
+
+class SeatbeltWall:
+    name = "seatbelt"
+    shares_loopback = True
+    confines_signals = True
+    network: Channel | None = None
+
+    def __init__(
+        self,
+        policy: Policy,
+        needs: Needs,
+        terminal: str | None,
+        system: System,
+        keeper_command: Sequence[str],
+        gate: Helper | None,
+    ) -> None:
+        """`keeper_command` runs `fsguard.macos.keeper.main`. The wall takes over the `gate`."""
+        self._gate, self._at_launch = gate, policy
+        self._tasks: dict[int, str] = {}
+        self._running: set[int] = set()
+        self._unseen: dict[int, threading.Event] = {}
+        # Each report here has a byte in the pipe, which keeps `fileno` readable.
+        self._waiting: collections.deque[Report] = collections.deque()
+        self._last_events: list[Event] = []
+        self._token = os.urandom(16).hex()
+        self.proxy_token: str | None = self._token
+        with contextlib.ExitStack() as self._cleanup:
+            if gate:
+                self._cleanup.callback(self._close_gate, gate)
+            try:
+                self._prepare(needs, terminal, system)
+                self._start(system, tuple(keeper_command))
+            except OSError as error:
+                raise WallError(f"the sandbox cannot be set up: {error}") from None
+            self._cleanup = self._cleanup.pop_all()
+
+    def fileno(self) -> int:
+        return self._selector.fileno()
+
+    def receive(self) -> Report:
+        """Where what came was for the wall alone, the report is a `Decided` without events."""
+        ready = [key.fd for key, _ in self._selector.select()]
+        if self._woken in ready:
+            os.read(self._woken, 1)
+            return self._waiting.popleft()
+        # The gate first: what it refused explains how a command ends.
+        for helper in filter(None, [self._gate, self._keeper]):
+            if select.select([helper], [], [], 0)[0]:
+                return self._digest(helper.receive())
+        return Decided(self._read_log())
+
+    def publish(self, name: str) -> tuple[int, str]:
+        path = os.path.join(os.fsdecode(self._plan.folders.published), name)
+        return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o444), path
+
+    def spawn(self, command: Command, streams: Sequence[int]) -> None:
+        if self._is_refused(command):
+            return
+        self._tasks[command.number] = command.task
+        self._running.add(command.number)
+        if self._gate:
+            self._unseen[command.number] = threading.Event()
+        published, temp = map(os.fsdecode, (self._plan.folders.published, self._plan.folders.temp))
+        variables = clients.configure(
+            command.environment, published, temp, self._plan.proxy_port, self._token
+        )
+        pipe = launching.profile_pipe(self._profile, self._unseen.get(command.number))
+        self._keeper.send(command._replace(environment=variables), [pipe, *streams])
+        os.close(pipe)
+
+    def signal(self, number: int, signal_number: int, group: bool = False) -> None:
+        self._keeper.send(Signal(number, signal_number, group))
+
+    def answer(self, number: int, allowed: bool) -> None:
+        if self._gate:
+            self._gate.send(Answer(number, allowed))
+
+    def update(self, policy: Policy) -> bool:
+        """The profile stays as it is. A gate takes up the policy, but can open nothing that this closes."""
+        if self._gate:
+            self._policy = self._plan.adapt(policy)
+            self._gate.send(self._policy)
+        elif profile.gate_rules(policy) != profile.gate_rules(self._at_launch):
+            return False
+        try:
+            return profile.compile_profile(policy, self._plan) == self._profile
+        except WallError:
+            return False
+
+    def close(self) -> list[Event]:
+        with self._cleanup:
+            self._kernel.end_tree(self._plan.marks)
+            deadline = time.monotonic() + _LOG_LAG_SECONDS
+            while self._log_is_open and (left := deadline - time.monotonic()) > 0:
+                if select.select([self._log], [], [], left)[0]:
+                    self._last_events += self._read_log()
+        waiting = (report.events for report in self._waiting if isinstance(report, Decided))
+        return [event for events in (*waiting, self._last_events) for event in events]
+
+    def _prepare(self, needs: Needs, terminal: str | None, system: System) -> None:
+        cleanup = self._cleanup
+        self._kernel = Kernel(system.library)
+        self.listeners = Listeners(listening.on_both_loopbacks())
+        port = self.listeners.proxy[0].getsockname()[1]
+        own, marks = folders.name_folders(system.temp, os.urandom(4).hex()), Marks.new()
+        self._plan = Plan(
+            needs, own, marks, port, os.fsencode(terminal) if terminal else None, bool(self._gate)
+        )
+        self._policy = self._plan.adapt(self._at_launch)
+        self._profile = profile.compile_profile(self._at_launch, self._plan)
+        folders.make(own)
+        cleanup.callback(folders.remove, own.root)
+        cleanup.callback(self._kernel.end_tree, marks)
+        for name in clients.FILES:
+            shutil.copyfile(os.path.join(clients.SOURCE, name), os.path.join(own.published, name.encode()))
+        temp = os.fsdecode(own.temp)
+        # zsh keeps here-documents under TMPPREFIX, which is in /tmp whatever TMPDIR says.
+        self.environment = {"TMPDIR": temp, "TMPPREFIX": f"{temp}/zsh"}
+
+    def _start(self, system: System, keeper_command: tuple[str, ...]) -> None:
+        plan, policy, cleanup = self._plan, self._policy, self._cleanup
+        self._keeper = Helper("the sandbox's keeper has died, so the command was ended")
+        cleanup.callback(self._keeper.close)
+        (lines, log), (lifeline, held) = os.pipe(), os.pipe()
+        self._log, self._log_is_open = LogStream(lines, plan.marks.tag), True
+        cleanup.callback(self._log.close)
+        with contextlib.ExitStack() as handed_over:
+            for descriptor in (log, lifeline):
+                handed_over.callback(os.close, descriptor)
+            (handed_over if self._gate else cleanup).callback(os.close, held)
+            if self._gate:
+                handed_over.enter_context(self._keeper.far)
+                self._gate.send(
+                    StartKeeper(keeper_command, dict(os.environ)), [self._keeper.far.fileno(), held]
+                )
+            else:
+                self._keeper.start(keeper_command, os.environ)
+            keeps_port = services.keeps_bootstrap_port(policy.files.mode, plan.needs.opt_ins)
+            self._keeper.send(Keep(system, plan.marks.tag, plan.folders.root, keeps_port), [log, lifeline])
+            trial = profile.compile_profile(self._at_launch, plan, launching.TRIAL_PROGRAM)
+            launching.try_profile(system.sandbox_exec, trial, self._kernel, plan.marks)
+        keeping = self._keeper.expect(Keeping)
+        self.pids: tuple[int, ...] = (*filter(None, [self._gate.pid if self._gate else None]), *keeping.pids)
+        if self._gate:
+            self._gate.send(self._watch(keeping, system))
+            self._gate.expect(Watching)
+        self._woken, self._wake = os.pipe()
+        for descriptor in (self._woken, self._wake):
+            cleanup.callback(os.close, descriptor)
+        self._selector = cleanup.enter_context(selectors.DefaultSelector())
+        for source in (self._woken, *(it.fileno() for it in (self._keeper, self._log, self._gate) if it)):
+            self._selector.register(source, selectors.EVENT_READ)
+        select.select([self._log], [], [], _LOG_START_SECONDS)
+
+    def _watch(self, keeping: Keeping, system: System) -> Watch:
+        needs, temp = self._plan.needs, respell(self._plan.folders.temp)
+        return Watch(
+            self._policy,
+            keeping,
+            os.fsencode(system.sandbox_exec),
+            tuple(services.open_services(needs.opt_ins)),
+            temp if profile.has_own_sockets(self._policy) else b"",
+            needs.question_seconds,
+        )
+
+    def _is_refused(self, command: Command) -> bool:
+        try:
+            path = launching.find_program(command)
+            event = launching.judge_program(self._policy, command, path, bool(self._gate))
+        except OSError as error:
+            self._report(NotStarted(command.number, error.errno or errno.EACCES, ""))
+            return True
+        except ValueError as error:
+            self._report(NotStarted(command.number, errno.EINVAL, f"cannot start the command: {error}"))
+            return True
+        if event.verdict.action == "deny" or not self._gate:
+            self._report(Decided([event]))
+        if event.verdict.action == "deny":
+            self._report(NotStarted(command.number, errno.EACCES, ""))
+        return event.verdict.action == "deny"
+
+    def _report(self, report: Report) -> None:
+        self._waiting.append(report)
+        os.write(self._wake, b".")
+
+    def _digest(self, message: object) -> Report:
+        if isinstance(message, Seen):
+            if go := self._unseen.pop(message.number, None):
+                go.set()
+            return Decided([])
+        assert isinstance(message, Report)
+        if isinstance(message, Decided):
+            return Decided(list(map(self._with_task, message.events)))
+        if isinstance(message, Asked):
+            return Asked(message.number, self._with_task(message.event))
+        if message.number not in self._running:
+            return Decided([])
+        if isinstance(message, Exited | NotStarted):
+            self._running.remove(message.number)
+            was_unseen = self._unseen.pop(message.number, None)
+            if was_unseen and isinstance(message, Exited) and message.status >= 0:
+                return NotStarted(message.number, errno.EPERM, _UNSEEN)
+        return message
+
+    def _with_task(self, event: Event) -> Event:
+        return event._replace(task=self._tasks.get(int(event.task), "")) if event.task else event
+
+    def _read_log(self) -> list[Event]:
+        events = self._log.read(self._policy)
+        if events is None:
+            self._log_is_open = False
+            self._selector.unregister(self._log)
+        # A line does not say which command it is from.
+        tasks = {self._tasks[number] for number in self._running.copy()} or {*[*self._tasks.values()][-1:]}
+        task = tasks.pop() if len(tasks) == 1 else ""
+        return [event._replace(task=task) for event in events or ()]
+
+    def _close_gate(self, gate: Helper) -> None:
+        reports = (report for report in gate.close() if isinstance(report, Decided))
+        self._last_events += (self._with_task(event) for report in reports for event in report.events)

@@ -1,0 +1,125 @@
+"""The wall on macOS: what a run's settings ask of Seatbelt, and what takes the gate."""
+
+import os
+from collections.abc import Iterator
+
+from egress.policy import OTHER_PORTS, RuleIndex
+from fsguard.macos import folders, profile, programs, services
+from fsguard.macos.helper import Helper, open_gate
+from fsguard.macos.marks import Marks
+from fsguard.macos.profile import Needs, Plan
+from fsguard.macos.system import System
+from fsguard.macos.wall import SeatbeltWall
+from fsguard.wall import Description, Wall, WallError
+from pinfold.config.settings import Settings
+from pinfold.interpreter import command_for
+from pinfold.run import expose
+from pinfold.run.hosts import LiveHosts
+
+SYSTEM = System()
+
+_EXAMPLE_PORT = 49152
+_MOST_NAMED = 5
+
+
+def _host_ports(settings: Settings) -> frozenset[int | None]:
+    """Those of localhost that need no proxy: nothing can watch, question or withdraw a direct connection."""
+    hosts, tainted = settings.hosts, LiveHosts(settings.hosts, settings.taint)
+    tainted.secret = "a secret"
+    groups = [hosts.rules, *hosts.vetoes, hosts.ceiling or (), settings.taint.exempt.rules]
+    inspected = RuleIndex(
+        [table.host for table in settings.proxy.requests.tables]
+        + [host for secret in settings.proxy.secrets for host in secret.hosts]
+    )
+
+    def is_open(port: int) -> bool:
+        return tainted.decide("localhost", port).action == "allow" and not inspected.find("localhost", port)
+
+    named = {port for index in (*map(RuleIndex, groups), inspected) for port in index.ports("localhost")}
+    # Seatbelt does not reliably close one port where all are open.
+    if is_open(OTHER_PORTS) and all(map(is_open, named)):
+        return frozenset([None])
+    return frozenset(filter(is_open, named - {OTHER_PORTS}))
+
+
+def needs_of(settings: Settings) -> Needs:
+    """A Mac has one loopback, so the tree needs leave to reach even its own servers."""
+    ports = _host_ports(settings)
+    return Needs(
+        ports.union(settings.expose),
+        (ports & {None}).union(settings.expose),
+        settings.macos_allow,
+        settings.environment.get("PATH", ""),
+        settings.approval.timeout,
+    )
+
+
+def profile_text(settings: Settings) -> str:
+    """The profile of a run without a gate, with examples for what each run picks anew."""
+    own = folders.name_folders(SYSTEM.temp, "RUN")
+    plan = Plan(needs_of(settings), own, Marks(b"pinfold.RUN"), _EXAMPLE_PORT, None, gated=False)
+    return profile.compile_profile(settings.guard, plan)
+
+
+def _unheld(settings: Settings) -> Iterator[tuple[str, bool]]:
+    """What Seatbelt alone cannot enforce, each with whether it is one of the baseline's guardrails."""
+    guard, asks = settings.guard, settings.approval.policy == "ask"
+    links = programs.find_links(guard.commands, settings.environment.get("PATH", ""))
+    for rule in programs.unheld(guard.commands, links, asks):
+        is_baseline = rule.source == "baseline"
+        yield (
+            rule.text if is_baseline else f"commands.{rule.action} `{rule.text}` ({rule.source})",
+            is_baseline,
+        )
+    for path_rule in guard.files.rules if asks else ():
+        if path_rule.kind.startswith("ask"):
+            yield f"filesystem.{path_rule.kind} `{path_rule.text}` ({path_rule.source})", False
+    if guard.audit_reads:
+        yield "audit.reads", False
+
+
+def _choose(settings: Settings) -> tuple[Helper | None, str]:
+    """The gate, or why there is none."""
+    if not os.access(SYSTEM.sandbox_exec, os.X_OK):
+        raise WallError(
+            f"{SYSTEM.sandbox_exec} is missing. Endpoint Security alone cannot stand in for it, as it "
+            "sees no IP traffic and so cannot hold the network. Update pinfold, or run it in a Linux VM."
+        )
+    try:
+        return open_gate(SYSTEM), ""
+    except WallError as error:
+        why = str(error)
+    if rules := list(dict.fromkeys(text for text, is_baseline in _unheld(settings) if not is_baseline)):
+        more = f" and {len(rules) - _MOST_NAMED} more" if len(rules) > _MOST_NAMED else ""
+        raise WallError(
+            f"on macOS it takes the gate to enforce {', '.join(rules[:_MOST_NAMED])}{more}, but {why}. "
+            "Install the gate (docs/macos.md), or keep to rules that allow or deny a path or a whole program."
+        )
+    return None, why
+
+
+def _notes(settings: Settings, gated: bool) -> Iterator[str]:
+    if not gated:
+        yield "Lost without the gate: questions on files and commands, command rules beyond a program's path,"
+        yield "  records of allowed actions, and the process chain."
+        yield "Not enforced: " + ", ".join(dict.fromkeys(text for text, _ in _unheld(settings)))
+    if services.keeps_bootstrap_port(settings.guard.files.mode, settings.macos_allow):
+        yield "A process can have launchd start a job that is already loaded. Strict mode closes that."
+    yield "Only programs that use the proxy variables reach hosts. /tmp is closed: use $TMPDIR."
+    yield "Git's config cannot be changed. Seatbelt's denials are logged only for an administrator's account."
+
+
+def describe(settings: Settings) -> Description:
+    gate, why = _choose(settings)
+    if gate:
+        gate.close()
+    why = "with the Endpoint Security gate" if gate else f"alone, since {why}"
+    return Description(SeatbeltWall.name, why, tuple(_notes(settings, bool(gate))))
+
+
+def open_wall(settings: Settings, terminal: str | None) -> Wall:
+    # If a program of the host's held an exposed port, the tree could reach that program.
+    for listener in expose.listen(settings.expose):
+        listener.close()
+    needs, keeper = needs_of(settings), command_for("fsguard.macos.keeper")
+    return SeatbeltWall(settings.guard, needs, terminal, SYSTEM, keeper, _choose(settings)[0])

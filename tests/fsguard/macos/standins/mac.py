@@ -1,0 +1,81 @@
+"""A folder of stand-ins for the parts of macOS that pinfold uses."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from fsguard.macos.edition import edition
+from fsguard.macos.system import System
+
+HERE = Path(__file__).parent
+CHECKOUT = HERE.parents[3]
+BLOCKS = ["-Wl,--no-as-needed", "-lBlocksRuntime"]
+
+
+def compile_library(compiler, name, output, *options):
+    command = [compiler, "-shared", "-fPIC", "-Wall", "-o", output, HERE / name, *options, *BLOCKS]
+    result = subprocess.run(command, capture_output=True, text=True)
+    if "Block.h" in result.stderr or "-lBlocksRuntime" in result.stderr:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("libblocksruntime-dev is not installed")
+    assert result.returncode == 0, result.stderr
+
+
+class Mac:
+    """`state` holds what one test sets up or leaves. `reset` empties it."""
+
+    def __init__(self, folder, compiler):
+        self.folder, self.state, self.compiler = folder, folder / "state", compiler
+        for each in (folder, self.state, folder / "tmp"):
+            each.mkdir(exist_ok=True)
+            each.chmod(0o777)
+        names = ("sandbox-exec", "log", "system.so", "endpoint_security.so", "state/gate", "tmp")
+        self.system = System(*(str(folder / name) for name in names))
+        compile_library(compiler, "system.c", self.system.library)
+        self.compile_endpoint_security(self.system.endpoint_security)
+        for path, module in ((self.system.sandbox_exec, "sandbox_exec"), (self.system.log, "log")):
+            self.script(
+                path, f"from tests.fsguard.macos.standins.{module} import main", f"main('{self.state}')"
+            )
+
+    def compile_endpoint_security(self, output, *options):
+        options = [f'-DFOLDER="{self.state}"', self.system.library, *options]
+        compile_library(self.compiler, "endpoint_security.c", output, *options)
+
+    def script(self, path, *lines):
+        start = [f"#!{sys.executable} -P", "import sys", f"sys.path.insert(0, {str(CHECKOUT)!r})"]
+        Path(path).write_text("\n".join([*start, *lines, ""]))
+        Path(path).chmod(0o755)
+        return path
+
+    def reset(self):
+        for path in self.state.iterdir():
+            path.unlink()
+        self.set("system.log")
+        return self
+
+    def set(self, name, text=""):
+        (self.state / name).write_text(text)
+        (self.state / name).chmod(0o666)
+
+    def install_gate(self, built_from=None, **changes):
+        """The real gate, in an ordinary Python."""
+        imports = ("from fsguard.macos.system import System", "from fsguard.macos.gate.loop import main")
+        call = f"main({self.system._replace(**changes)!r}, {built_from or edition()!r})"
+        self.script(self.system.gate, *imports, call)
+
+    def pinfold(self, *changes):
+        """A program that takes this folder for the Mac that it runs on, and cannot import the Linux wall."""
+        return self.script(
+            self.folder / "pinfold",
+            "sys.modules['fsguard.linux'] = None",
+            "from fsguard.macos.system import System",
+            "from pinfold import cli",
+            "from pinfold.config import filesystem",
+            "from pinfold.run import seatbelt, walls",
+            f"seatbelt.SYSTEM, filesystem.PRIVATE, walls._platform = {self.system!r}, (), lambda: 'darwin'",
+            *changes,
+            "sys.exit(cli.main())",
+        )

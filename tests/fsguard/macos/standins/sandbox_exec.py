@@ -1,0 +1,49 @@
+"""Stands in for sandbox-exec. It parses the profile, and enforces only its verdict on the first exec."""
+
+import os
+import re
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+from tests.fsguard.macos.seatbelt import Profile
+from tests.fsguard.macos.standins import events
+
+
+def leave(status, complaint):
+    print(f"sandbox-exec: {complaint}", file=sys.stderr)
+    sys.exit(status)
+
+
+def main(folder):
+    folder = Path(folder)
+    end = sys.argv.index("--")
+    (flag, source, *parameters), command = sys.argv[1:end], sys.argv[end + 1 :]
+    assert flag == "-f" and all(re.fullmatch(r"-D\w+=.*", it) for it in parameters)
+    is_watched = parameters and (folder / "events").exists()
+    if is_watched:
+        events.send(folder, "fork", pid=os.getppid(), child=os.getpid())
+        if events.send(folder, "exec", sys.argv, path=sys.argv[0]) == "deny":
+            leave(71, "refused by the gate")
+    # On a Mac, opening /dev/fd/N is a dup. Linux would check the pipe's owner.
+    with open(int(source.removeprefix("/dev/fd/"))) as pipe:
+        text = pipe.read()
+    if (folder / "complaint").exists():
+        leave(65, (folder / "complaint").read_text())
+    try:
+        profile = Profile(text)
+    except Exception as error:
+        leave(65, repr(error))
+    (folder / "profile.sb").write_text(text)
+    called = shutil.which(command[0])
+    path = os.path.realpath(called)
+    refused = is_watched and events.send(folder, "exec", command, path=path, called=called) != "allow"
+    if refused or not profile.allows("process-exec", called if called == "/bin/cat" else path):
+        leave(71, f"execvp() of '{command[0]}' failed: Operation not permitted")
+    service = profile.messages[0] + ".open"
+    mark = service if profile.allows("mach-lookup", global_name=service) else ""
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    marks = {} if (folder / "unmarked").exists() else {"STANDIN_OPEN_SERVICE": mark}
+    os.execve(called, command, {**os.environ, **marks})

@@ -1,0 +1,165 @@
+"""Whole profiles, from real policy files, as the evaluator reads them."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+import tomlkit
+
+from fsguard.macos import denials, folders
+from fsguard.wall import WallError
+from pinfold.config.load import preview
+from pinfold.config.options import Options
+from pinfold.run import seatbelt
+from tests.fsguard.macos.driver import policy
+from tests.fsguard.macos.seatbelt import Profile
+
+TEMP = f"/private/tmp/pinfold-{os.getuid()}/RUN/tmp"
+MODES = ["strict", "compat", "permissive"]
+
+
+@pytest.fixture
+def root(scratch_space):
+    made = Path(tempfile.mkdtemp(dir=scratch_space))
+    for name in ("home", "work"):
+        (made / name).mkdir()
+    return made
+
+
+@pytest.fixture
+def load(root):
+    def settings(**tables):
+        (root / "policy.toml").write_text(tomlkit.dumps(tables))
+        environ = {"HOME": str(root / "home"), "PATH": "/usr/bin:/bin"}
+        return preview(Options(config=str(root / "policy.toml")), environ, str(root / "work"))
+
+    return settings
+
+
+@pytest.fixture
+def compiled(load):
+    return lambda **tables: Profile(seatbelt.profile_text(load(**tables)))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_files_in_each_mode(compiled, root, mode):
+    allows, work = compiled(mode=mode).allows, root / "work"
+    assert allows("file-write-create", f"{work}/a") and allows("file-write-create", f"{TEMP}/a")
+    assert allows("process-exec", "/usr/bin/git") and not allows("process-exec", "/usr/bin/sudo")
+    assert allows("file-read-data", f"{root}/home/notes") == (mode != "strict")
+    assert allows("file-write-create", f"{root}/home/notes") == (mode == "permissive")
+    for hidden in (f"{root}/home/.ssh/id", f"{root}/home/.SSH/id", TEMP.replace("RUN", "OTHER")):
+        assert not allows("file-read-data", hidden) and not allows("file-clone", hidden)
+    for protected in ("sandbox.toml", ".git/hooks/pre-push", "sub/.git/config", ".vscode/tasks.json"):
+        assert not allows("file-write-create", f"{work}/{protected}")
+        assert not allows("file-link", f"{work}/{protected}")
+    assert not allows("file-write-data", "/etc/hosts")
+
+
+def test_a_move_cannot_free_a_name(compiled, root):
+    rules = {"deny_read": ["a/b/key", "**/.env"], "ask_read": ["./asked"]}
+    profile, work = compiled(filesystem=rules, approval={"policy": "never"}), root / "work"
+    assert profile.allows_move(f"{work}/c", f"{work}/d")
+    for pinned in ("a", "a/b", ".git", ".claude"):
+        assert not profile.allows_move(f"{work}/{pinned}", f"{work}/d")
+        assert not profile.allows_move(f"{work}/d", f"{work}/{pinned}")
+    assert not profile.allows("file-read-data", f"{TEMP}/moved/.env")
+    assert not profile.allows_move(f"{work}/asked", f"{work}/d", "REGULAR-FILE")
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_known_ways_out_are_closed(compiled, mode):
+    profile = compiled(mode=mode)
+    allows = profile.allows
+    services = "trustd trustd.agent SecurityServer dnssd.service pasteboard.1 coreservices.launchservicesd"
+    assert [it for it in services.split() if allows("mach-lookup", global_name=f"com.apple.{it}")] == []
+    assert allows("mach-lookup", global_name="com.apple.system.opendirectoryd.libinfo")
+    assert not any(map(allows, ["lsopen", "appleevent-send", "job-creation", "mach-task-name"]))
+    for operation in ("signal", "process-info-pidinfo"):
+        assert allows(operation, target="same-sandbox") and not allows(operation, target="others")
+    assert allows("sysctl-read", sysctl_name="hw.ncpu")
+    assert not allows("sysctl-read", sysctl_name="kern.procargs2")
+    assert [allows("system-fcntl", fcntl_command=it) for it in (1, 80, 110)] == [True, False, False]
+    assert allows("file-ioctl", "/dev/tty") and not allows("file-ioctl", "/dev/tty", ioctl_command=2147578994)
+    assert not allows("file-write-data", "/dev/ttys004")
+    assert not allows("network-outbound", remote_socket="/var/run/mDNSResponder")
+    assert not allows("network-outbound", remote_tcp="192.0.2.1:49152", local_tcp="localhost:1")
+    assert set(profile.messages) == {"pinfold.RUN"}
+
+
+def test_each_opt_in_opens_its_own(compiled, root):
+    def opened(name):
+        allows = compiled(macos={"allow": [name]}).allows
+        services = ("com.apple.trustd.agent", "com.apple.SecurityServer", "org.chromium.Chromium.Server.1")
+        assert not allows("lsopen") and not allows("file-write-data", f"{root}/work/.git/config")
+        nested = allows("file-write-data", f"{root}/work/sub/.git/config")
+        return [*(allows("mach-lookup", global_name=it) for it in services), nested]
+
+    names = ["trustd", "keychain", "browser", "nested-repositories"]
+    assert list(map(opened, names)) == [[one == other for other in names] for one in names]
+
+
+@pytest.mark.parametrize(
+    ("network", "reachable", "served"),
+    [
+        ({}, [], []),
+        ({"allow": ["*:*"]}, [], []),
+        ({"allow": ["localhost:1", "example.com:2"], "ask": ["localhost:3"]}, [1], []),
+        ({"expose": [2]}, [2], [2]),
+        ({"allow": ["localhost:*"]}, [1, 2, 3], [1, 2, 3]),
+        ({"allow": ["localhost:*", "localhost:1"], "deny": ["localhost:2"]}, [1], []),
+        ({"allow": ["localhost:1"], "after_secret_read": "deny"}, [], []),
+    ],
+)
+def test_ports_of_localhost(compiled, network, reachable, served):
+    allows = compiled(network=network).allows
+    assert [it for it in (1, 2, 3) if allows("network-outbound", remote_tcp=f"localhost:{it}")] == reachable
+    assert [it for it in (1, 2, 3) if allows("network-bind", local_tcp=f"localhost:{it}")] == served
+
+
+def test_unix_sockets_go_by_path(compiled, root):
+    allows = compiled(network={"sockets": [str(root / "agent")]}).allows
+    paths = (f"{root}/agent", f"{TEMP}/own", f"{root}/work/other")
+    assert [allows("network-outbound", remote_socket=path) for path in paths] == [True, True, False]
+
+
+def test_without_sandbox_exec_there_is_no_wall(load, monkeypatch, root):
+    monkeypatch.setattr(seatbelt, "SYSTEM", seatbelt.SYSTEM._replace(sandbox_exec=str(root / "none")))
+    with pytest.raises(WallError, match="cannot hold the network"):
+        seatbelt.open_wall(load(), None)
+
+
+def test_a_temp_folder_that_others_can_enter_is_refused(root):
+    own = folders.name_folders(str(root), "run")
+    os.mkdir(os.path.dirname(own.root), 0o755)
+    with pytest.raises(WallError, match="yours alone"):
+        folders.make(own)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Sandbox: a (b)(7) deny(1) file-read-data /w/hidden/x y", [("read", "deny_read /w/hidden")]),
+        (
+            "2 duplicate reports for Sandbox: a(7) deny(1) file-write-create /x",
+            [("write", "mode compat")] * 2,
+        ),
+        ("Sandbox: a(7) deny(1) file-write-unlink /w/free", [("write", "Seatbelt profile")]),
+        ("Sandbox: a(7) deny(1) network-outbound remote:*:443", [("socket", "Seatbelt profile")]),
+        ("Sandbox: a(7) deny(1) network-outbound /private/tmp/x", [("socket", "network.sockets")]),
+        ("Sandbox: a(7) deny(1) mach-lookup com.apple.trustd.agent", [("socket", "macos.allow")]),
+        ("Sandbox: a(7) deny(1) lsopen", [("exec", "Seatbelt profile")]),
+        ("Sandbox: a(7) deny(1) mach-lookup com.apple.logd", []),
+        ("Sandbox: a(7) deny(1) sysctl-read kern.bootargs", []),
+        ("Sandbox: a(7) deny(1) file-read-data /w/hidden/\ud800", []),
+        ("something else", []),
+    ],
+)
+def test_a_line_of_the_system_log(text, expected):
+    def parse(tag):
+        return denials.parse(json.dumps({"eventMessage": f"{text}\n{tag}"}).encode(), b"tag", policy())
+
+    assert [(it.kind, it.verdict.rule) for it in parse("tag")] == expected
+    assert parse("other tag") == []
