@@ -101,7 +101,8 @@ class Supervisor:
     def _note(self, record: Record) -> None:
         with self._lock:
             for call in self._calls.values():
-                if record.task == call.request.task or record.kind == "limit":
+                # A limit is nobody's in particular, and without a gate neither is a connection.
+                if record.task in ("", call.request.task):
                     call.add(record)
 
     def _conclude(self, report: NotStarted | Exited) -> Reply | None:

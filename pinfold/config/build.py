@@ -90,10 +90,6 @@ def build_settings(site: Site, layers: Sequence[Layer]) -> Settings:
         setting(layers, "audit.reads")[0],
     )
     settings = Settings(
-        snapshot=setting(layers, "snapshot.enabled")[0],
-        snapshot_include=matches(layers, "snapshot.include"),
-        limits=smallest(layers),
-        collectors=matches(layers, "audit.otlp"),
         workspace=site.workspace,
         hosts=managed.with_ceiling(network.host_policy(layers), layers),
         guard=guard,
@@ -106,6 +102,10 @@ def build_settings(site: Site, layers: Sequence[Layer]) -> Settings:
         presets=implied.preset_names(layers),
         routine=routine_targets(layers, paths),
         proxy=proxy.proxy_settings(layers, paths, site.environ),
+        snapshot=setting(layers, "snapshot.enabled")[0],
+        snapshot_include=matches(layers, "snapshot.include"),
+        limits=smallest(layers),
+        collectors=matches(layers, "audit.otlp"),
         macos_allow=frozenset(matches(layers, "macos.allow")),
         accepted_losses=frozenset(matches(layers, "wall.accept")),
         forbidden=managed.forbidden(layers),

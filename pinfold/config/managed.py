@@ -43,8 +43,9 @@ def refuse_forbidden_keys(layers: Sequence[Layer]) -> None:
     refusals = forbidden(layers)
     for name in refusals.keys() & FORBIDDEN_KEYS:
         key = FORBIDDEN_KEYS[name]
-        for layer, entry in ((layer, entry) for layer in layers[:-1] for entry in layer.entries(key)):
-            raise PinfoldError(f"{layer.source}: {key}: `{entry.match}` cannot be used, as {refusals[name]}.")
+        if layer := next((layer for layer in layers[:-1] if layer.entries(key)), None):
+            match = layer.entries(key)[0].match
+            raise PinfoldError(f"{layer.source}: {key}: `{match}` cannot be used, as {refusals[name]}.")
 
 
 def approval(layers: Sequence[Layer]) -> Approval:

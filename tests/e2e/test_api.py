@@ -13,6 +13,8 @@ from tests.e2e.harness.box import CHECKOUT, wait_for
 from tests.e2e.harness.servers import network
 
 BOTH_WALLS = pytest.mark.machines(*["plain", "refused"][: 1 + (sys.platform == "linux")])
+IMPORTS = [] if os.environ.get("PINFOLD_TEST_PROGRAM") else [f"PYTHONPATH={CHECKOUT}"]
+PYTHON = ["env", *IMPORTS, sys.executable, "-X", "dev"]
 PRELUDE = """\
 import asyncio, concurrent.futures, json, os, signal, subprocess, sys, threading
 from subprocess import PIPE
@@ -31,17 +33,10 @@ def raised(kind, function, *arguments, **options):
 """
 
 
-def python_of(box):
-    """An installed pinfold's own interpreter, or this one with the checkout."""
-    if os.environ.get("PINFOLD_TEST_PROGRAM"):
-        return [box.program.with_name("python"), "-X", "dev"]
-    return ["env", f"PYTHONPATH={CHECKOUT}", sys.executable, "-X", "dev"]
-
-
 def host_command(box, source, *arguments):
     machine = "" if box.machine == "plain" else f"{inspect.getsource(machines)}become({box.machine!r})\n"
     script = box.write(box.outside / "host.py", machine + PRELUDE + textwrap.dedent(source))
-    return [*python_of(box), script, *arguments]
+    return [*PYTHON, script, *arguments]
 
 
 def host(box, source, *arguments):
@@ -302,7 +297,7 @@ def test_a_snapshot_covers_all_calls(box):
 @pytest.mark.once
 def test_the_example_shell_tool(box):
     example = CHECKOUT / "configs/examples/shell_tool.py"
-    output = box.native(*python_of(box), example, "echo hi | tee note", "echo x > .envrc").ok()
+    output = box.native(*PYTHON, example, "echo hi | tee note", "echo x > .envrc").ok()
     assert output.startswith("hi\n[exit status 0]\n")
     assert f"[the sandbox blocked write {box.workspace}/.envrc: " in output
     assert output.endswith("[exit status 1]\n")

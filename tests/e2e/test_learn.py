@@ -1,4 +1,4 @@
-"""`run --learn`, and the pointer to an agent's preset."""
+"""`run --learn`, and what else a run says about its policy."""
 
 import shlex
 
@@ -71,3 +71,9 @@ def test_a_known_agent_is_pointed_to_its_preset(box):
     assert (result.ok(), "--preset claude-code" in result.stderr) == ("ran\n", True)
     assert "--preset" not in box.run(agent, options=["--preset", "claude-code"]).stderr
     assert box.run(agent, options=["-q"]).stderr == ""
+
+
+def test_routine_blocks_are_logged_but_not_summarised(box):
+    box.configure(audit={"routine": ["./.envrc"]})
+    assert box.shell("touch .envrc 2> /dev/null; echo ran").stderr == ""
+    assert [record["target"] for record in box.denials()] == [f"{box.workspace}/.envrc"]

@@ -15,7 +15,7 @@ def reached(box):
 
 @pytest.mark.once
 def test_time_ends_the_run_with_124(box):
-    box.configure(limits={"time": "0.5s"})
+    box.configure(limits={"time": "1s"})
     result = box.shell("trap '' TERM; sleep 20 & echo ran; sleep 20; echo late")
     assert (result.returncode, result.stdout) == (124, "ran\n")
     assert result.stderr.startswith("pinfold: the time limit was reached") and "blocked" not in result.stderr
@@ -94,7 +94,7 @@ def test_file_size(box):
 def test_the_smallest_holds_and_policy_says_how(box):
     user = box.write("~/.config/pinfold/config.toml", 'limits.memory = "1G"')
     box.policy(limits={"memory": "8G"})
-    shown = json.loads(box.pinfold("policy", "--json").ok())["limits"]["limits.memory"]
+    shown = json.loads(box.pinfold("policy", "--json").ok())["limits.memory"]
     assert (shown["limit"], shown["source"]) == ("1G", str(user))
     assert shown["held_by"] in ("rlimit", "sampling") and shown["covers"]
 

@@ -131,3 +131,13 @@ def test_without_its_snapshot_a_run_does_not_start(box):
     store.write_bytes(b"damaged" * 100)
     result = box.run("echo", "ran", options=SNAPSHOT)
     assert (result.returncode, result.stdout) == (125, "") and "cannot be used" in result.stderr
+
+
+def test_git_itself_can_be_included(box, need):
+    box.policy(snapshot={"enabled": True, "include": [".git"]})
+    git = [need("git"), "-c", "user.name=Tester", "-c", "user.email=tester@example.com"]
+    box.native(*git, "init", "-q").ok()
+    box.native(*git, "commit", "-q", "--allow-empty", "-m", "first").ok()
+    box.run(*git, "commit", "-q", "--allow-empty", "--amend", "-m", "rewritten").ok()
+    box.pinfold("undo", "--yes").ok()
+    assert box.native(*git, "log", "--format=%s").ok() == "first\n"
