@@ -58,6 +58,14 @@ def test_doctor_checks_the_machine_though_the_policy_is_broken(box):
     assert "Did you mean `mode`?" in report and "Every promise held." in report
 
 
+@pytest.mark.linux
+@pytest.mark.machines("landlock-refused")
+def test_doctor_fails_where_a_promise_cannot_be_held(box):
+    result = box.pinfold("doctor")
+    assert result.returncode == 1
+    assert "FAIL  this kernel has no Landlock" in result.stdout
+
+
 SHELLS = {
     "bash": (["--norc", "-i"], 'eval "$(pinfold completion bash)"'),
     "zsh": (["-f", "-i"], 'autoload -U compinit; compinit -u -D; eval "$(pinfold completion zsh)"'),
