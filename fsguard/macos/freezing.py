@@ -1,6 +1,6 @@
 """Compiles the gate, with this Python and the modules that it imports, into one program."""
 
-import json
+import ast
 import marshal
 import shutil
 import subprocess
@@ -19,18 +19,24 @@ _CENSUS = """\
 import sys
 sys.path[:] = sys.argv[1:]
 sys.modules["_hashlib"] = None
+found, by_path = {}, sys.meta_path[-1]
+class Recorder:
+    def find_spec(name, *where):
+        if spec := by_path.find_spec(name, *where):
+            found[name] = spec.origin
+        return spec
+sys.meta_path[-1] = Recorder
+for name in [name for name in sys.modules if name.startswith("encodings")]:
+    found[name] = sys.modules[name].__file__
 import array, hashlib, encodings.ascii, encodings.latin_1, fsguard.macos.gate.entry, fsguard.macos.gate.loop
-specs = [(name, getattr(module, "__spec__", None)) for name, module in sys.modules.items()]
-found = {name: spec.origin for name, spec in specs if spec and spec.has_location}
-import json
-print(json.dumps(found))
+print(ascii(found))
 """
 
 
 def _imported_files() -> dict[str, Path]:
     search = [str(Path(__file__).parents[2]), *filter(None, sys.path)]
-    census = subprocess.check_output([sys.executable, "-I", "-S", "-c", _CENSUS, *search])
-    return {name: Path(origin) for name, origin in json.loads(census).items()}
+    census = subprocess.check_output([sys.executable, "-I", "-S", "-X", "utf8", "-c", _CENSUS, *search])
+    return {name: Path(origin) for name, origin in ast.literal_eval(census.decode()).items()}
 
 
 def _table(sources: Mapping[str, bytes], packages: set[str]) -> Iterator[str]:

@@ -23,7 +23,18 @@ from fsguard.macos.profile import Needs, Plan
 from fsguard.macos.spelling import respell
 from fsguard.macos.system import System
 from fsguard.policy import Policy
-from fsguard.wall import Asked, Command, Decided, Exited, Listeners, NotStarted, Report, WallError
+from fsguard.wall import (
+    Asked,
+    Command,
+    Decided,
+    Exited,
+    Listeners,
+    NotStarted,
+    Report,
+    Started,
+    Stopped,
+    WallError,
+)
 
 # `log stream` prints a heading once it listens, and its lines come a little after their denials.
 _LOG_START_SECONDS, _LOG_LAG_SECONDS = 1.0, 0.15
@@ -48,6 +59,7 @@ class SeatbeltWall:
         """`keeper_command` runs `fsguard.macos.keeper.main`. The wall takes over the `gate`."""
         self._gate, self._at_launch = gate, policy
         self._tasks: dict[int, str] = {}
+        self._starting: set[int] = set()
         self._running: set[int] = set()
         self._unseen: dict[int, threading.Event] = {}
         # Each report here has a byte in the pipe, which keeps `fileno` readable.
@@ -77,7 +89,10 @@ class SeatbeltWall:
         # The gate first: what it refused explains how a command ends.
         for helper in filter(None, [self._gate, self._keeper]):
             if select.select([helper], [], [], 0)[0]:
-                return self._digest(helper.receive())
+                message = helper.receive()
+                # A gate can still refuse a command that the keeper has started.
+                is_early = isinstance(message, Started) and self._gate and helper is self._keeper
+                return Decided([]) if is_early else self._digest(message)
         return Decided(self._read_log())
 
     def publish(self, name: str) -> tuple[int, str]:
@@ -88,6 +103,7 @@ class SeatbeltWall:
         if self._is_refused(command):
             return
         self._tasks[command.number] = command.task
+        self._starting.add(command.number)
         self._running.add(command.number)
         if self._gate:
             self._unseen[command.number] = threading.Event()
@@ -224,14 +240,23 @@ class SeatbeltWall:
             return Decided(list(map(self._with_task, message.events)))
         if isinstance(message, Asked):
             return Asked(message.number, self._with_task(message.event))
-        if message.number not in self._running:
-            return Decided([])
-        if isinstance(message, Exited | NotStarted):
-            self._running.remove(message.number)
-            was_unseen = self._unseen.pop(message.number, None)
-            if was_unseen and isinstance(message, Exited) and message.status >= 0:
-                return NotStarted(message.number, errno.EPERM, _UNSEEN)
-        return message
+        return self._follow(message) if message.number in self._running else Decided([])
+
+    def _follow(self, report: Started | NotStarted | Stopped | Exited) -> Report:
+        """Each command is either `NotStarted`, or `Started` and later `Exited`."""
+        number = report.number
+        if isinstance(report, Stopped):
+            return report
+        was_starting, was_unseen = number in self._starting, self._unseen.pop(number, None)
+        self._starting.discard(number)
+        if not isinstance(report, Started):
+            self._running.remove(number)
+        if not (isinstance(report, Exited) and was_starting):
+            return report
+        if was_unseen and report.status >= 0:
+            return NotStarted(number, errno.EPERM, _UNSEEN)
+        self._report(report)
+        return Started(number)
 
     def _with_task(self, event: Event) -> Event:
         return event._replace(task=self._tasks.get(int(event.task), "")) if event.task else event

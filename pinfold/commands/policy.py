@@ -73,6 +73,10 @@ def summary(settings: Settings) -> dict[str, Any]:
         "approval.policy": settings.approval.policy,
         "approval.timeout": settings.approval.timeout,
         "audit.reads": settings.guard.audit_reads,
+        "audit.otlp": list(settings.collectors),
+        "snapshot.enabled": settings.snapshot,
+        "managed.forbid": sorted(settings.forbidden),
+        "managed.hosts": settings.hosts.ceiling and [rule.text for rule in settings.hosts.ceiling],
         "macos.allow": sorted(settings.macos_allow),
         "env": sorted(settings.environment),
     }
@@ -125,7 +129,7 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.seatbelt:
         print(seatbelt_profile(settings), end="")
     elif arguments.json:
-        held = {"wall": wall(settings), "limits": plan.describe(settings.limits, os.environ)}
+        held = {"wall": wall(settings), **plan.describe(settings.limits, os.environ)}
         print(
             json.dumps({"v": VERSION, **summary(settings), **held, "rules": list(rules(settings))}, indent=1)
         )

@@ -57,6 +57,12 @@ def test_streams_status_variables_and_temp(box):
     assert temp.startswith(box.mac.system.temp) and run_folders(box) == []
 
 
+def test_limits_reach_the_command(box):
+    box.configure(limits={"file_size": "1M"})
+    source = "import resource; print(resource.getrlimit(resource.RLIMIT_FSIZE)[1])"
+    assert int(box.python(source).ok()) == 1 << 20
+
+
 def test_a_missing_or_refused_program(box):
     assert box.run("no-such-program").returncode == 127
     result = box.run(box.write("nmap", "#!/bin/sh\necho ran", 0o755))
@@ -95,6 +101,17 @@ def test_a_terminal_is_the_commands_own(box, terminal, asks):
     assert last_profile(box).allows("file-ioctl", box.read("name").strip())
     terminal.type("\x03")
     assert process.wait(20) == 130
+
+
+def test_ctrl_z_stops_the_job_and_fg_continues_it(box, terminal):
+    shell = box.start_native("bash", "--norc", "-i", **terminal.attached)
+    terminal.type(f"{box.program} run -- sh -c 'echo up$((1))!; read word; echo got-$word'\n")
+    terminal.expect("up1!")
+    terminal.type("\x1a")
+    terminal.expect("Stopped")
+    terminal.type("fg; exit\nmore\n")
+    terminal.expect("got-more")
+    assert shell.wait(20) == 0
 
 
 @pytest.mark.promise(5)
@@ -153,19 +170,22 @@ def test_the_proxy_is_on_both_loopbacks_and_wants_its_password(box, sites):
     assert reachable == [True, False]
 
 
-def test_node_and_the_jvm_use_the_proxy_and_keep_their_options(box, serve, authority, need):
+def test_the_jvm_uses_the_proxy_and_keeps_its_options(box, serve, authority, need):
     site = serve(HttpServer(authority=authority))
-    options = {"JAVA_TOOL_OPTIONS": "-Dmine=kept", "NODE_EXTRA_CA_CERTS": str(authority.bundle)}
-    box.configure(network=network(site.endpoint), env={"set": options})
+    box.configure(network=network(site.endpoint), env={"set": {"JAVA_TOOL_OPTIONS": "-Dmine=kept"}})
     # The handshake fails, as the JVM does not know the authority, but only once the tunnel is up.
     source = """public class Get { public static void main(String[] urls) throws Exception {
         try { new java.net.URL(urls[0]).openStream(); }
         catch (javax.net.ssl.SSLHandshakeException e) { System.out.print(System.getProperty("mine")); } } }"""
     assert box.run(need("java"), box.write("Get.java", source), site.url).ok() == "kept"
     assert len(site.arrivals) == 1
-    node = need("node")
+
+
+def test_node_uses_the_proxy(box, serve, authority, need):
+    site, node = serve(HttpServer(authority=authority)), need("node")
+    box.configure(network=network(site.endpoint), env={"set": {"NODE_EXTRA_CA_CERTS": str(authority.bundle)}})
     if "--use-env-proxy" not in box.native(node, "--help").ok():
-        pytest.skip("the JVM passed, but this Node is older than 22.21")
+        pytest.skip("this Node is older than 22.21")
     fetch = f"fetch('{site.url}').then(it => it.text()).then(console.log)"
     assert box.run(node, "-e", fetch).ok().strip() == site.greeting
 
@@ -233,6 +253,15 @@ def test_with_the_gate_a_question_waits_for_its_answer(box):
     assert (refused.returncode, refused.stdout) == (126, "") and "`echo no`" in refused.stderr
 
 
+def test_a_command_can_be_ended_while_it_waits_to_start(box):
+    box.mac.install_gate()
+    box.configure(commands={"ask": ["touch"]})
+    process = box.start("touch", "ran")
+    wait_for(lambda: box.pinfold("approve", "--list", "--json").ok())
+    process.terminate()
+    assert process.wait(20) == 128 + signal.SIGTERM and not box.path("ran").exists()
+
+
 @pytest.mark.promise(5)
 def test_a_command_that_the_gate_does_not_see_never_starts(box):
     box.mac.install_gate()
@@ -243,6 +272,21 @@ def test_a_command_that_the_gate_does_not_see_never_starts(box):
     assert not box.path("ran").exists()
 
 
+def test_the_api_runs_one_command_after_another(box):
+    boot = "\n".join([*box.mac.disguise(), "from pinfold.api.supervisor import main", "main(*sys.argv[1:])"])
+    supervisor = box.mac.script(box.mac.state / "supervisor", boot)
+    host = box.mac.script(
+        box.mac.state / "host",
+        "import pinfold, pinfold.interpreter",
+        f"pinfold.interpreter.command_for = lambda _, *words: [{str(supervisor)!r}, *words]",
+        "with pinfold.Sandbox() as box:",
+        "    box.run(['sh', '-c', 'echo $STANDIN_OPEN_SERVICE >$TMPDIR/mark'])",
+        "    print(box.run(['sh', '-c', 'cat $TMPDIR/mark'], capture_output=True, text=True).stdout)",
+    )
+    assert box.native(host).ok().strip() == last_profile(box).messages[0] + ".open"
+    assert run_folders(box) == []
+
+
 def test_policy_prints_the_profile_and_the_limits_on_any_platform(make_box):
     box = make_box()
     box.policy(network={"allow": ["localhost:5432"]}, limits={"time": "2h"})
@@ -251,5 +295,5 @@ def test_policy_prints_the_profile_and_the_limits_on_any_platform(make_box):
     assert not profile.allows("file-write-data", str(box.path("sandbox.toml")))
     assert profile.allows("network-outbound", remote_tcp="localhost:5432")
     shown = box.pinfold("policy", "--json").json()
-    assert shown["wall"]["name"] and shown["limits"]["limits.time"]["held_by"] == "timer"
+    assert shown["wall"]["name"] and shown["limits.time"]["held_by"] == "timer"
     assert "held by timer" in box.pinfold("policy").ok()

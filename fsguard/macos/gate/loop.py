@@ -33,7 +33,7 @@ from fsguard.macos.spawning import start_helper
 from fsguard.macos.system import System
 from fsguard.policy import Policy
 from fsguard.verdict import Verdict
-from fsguard.wall import Asked, Decided, NotStarted, WallError
+from fsguard.wall import Asked, Decided, NotStarted, Started, WallError
 
 # A question's own time-out must come before its deadline.
 _SPARE_SECONDS = 5.0
@@ -208,11 +208,10 @@ class Gate:
             self._outbox.put(Decided(list(events)))
         if isinstance(call.subject, Execution) and allowed:
             self._lineage.execute(call.pid, call.subject)
-        elif (
-            isinstance(call.subject, Execution) and call.member.launching and call.member.command is not None
-        ):
-            self._outbox.put(NotStarted(call.member.command, errno.EACCES, ""))
-            # Otherwise the command's exit could be reported first, and pass for its program's own.
+        number = call.member.command
+        if isinstance(call.subject, Execution) and call.member.launching and number is not None:
+            self._outbox.put(Started(number) if allowed else NotStarted(number, errno.EACCES, ""))
+            # Otherwise the keeper could report the command's exit first.
             self._outbox.drain()
         self._client.respond(call.message, allowed)
 

@@ -11,7 +11,7 @@ from fsguard.commands import parse_command_rule
 from fsguard.macos import _abi, build_abi
 from fsguard.macos.helper import open_gate
 from fsguard.macos.messages import Answer
-from fsguard.wall import Asked, NotStarted, WallError
+from fsguard.wall import Asked, NotStarted, Started, WallError
 from tests.fsguard.macos.driver import COMMAND, KEEPER, Driver, policy
 from tests.fsguard.macos.standins.events import outcome
 
@@ -144,6 +144,7 @@ def test_an_event_has_its_chain_and_its_command(gate):
     gate.launch()
     assert gate.send("open", path="/w/hidden") == "allow", "that is sandbox-exec's own"
     gate.send("exec", ["sh", "-c", "x"], path="/b/sh", platform=1, signing_id="com.apple.sh")
+    assert gate.event().kind == "exec" and gate.next(Started) == Started(7)
     gate.send("fork", child=102)
     gate.send("exec", ["cat", "é"], pid=102, path="/b/cat", team_id="TEAM", signing_id="cat")
     gate.send("exit")

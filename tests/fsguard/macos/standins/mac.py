@@ -68,14 +68,14 @@ class Mac:
 
     def pinfold(self, *changes):
         """A program that takes this folder for the Mac that it runs on, and cannot import the Linux wall."""
-        return self.script(
-            self.folder / "pinfold",
+        return self.script(self.folder / "pinfold", *self.disguise(), *changes, "sys.exit(cli.main())")
+
+    def disguise(self):
+        return (
             "sys.modules['fsguard.linux'] = None",
             "from fsguard.macos.system import System",
             "from pinfold import cli",
             "from pinfold.config import filesystem",
             "from pinfold.run import seatbelt, walls",
             f"seatbelt.SYSTEM, filesystem.PRIVATE, walls._platform = {self.system!r}, (), lambda: 'darwin'",
-            *changes,
-            "sys.exit(cli.main())",
         )
