@@ -1,7 +1,7 @@
 # Sourced by the other scripts, from the checkout's root. `prepare` installs pinfold into $venv.
 # PYTHON names the interpreter to use; without it, the newest one that can be found.
 
-venv=$PWD/build/venv
+venv=$PWD/${VENV:-build/venv}
 
 fail() {
     printf '%s\n' "$@" >&2
@@ -48,7 +48,7 @@ add_pip() {
 
 make_venv() {
     [ "$(cat "$venv/made-by" 2>/dev/null)" = "$python" ] && [ -x "$venv/bin/python" ] && return
-    echo "Setting up build/venv with $("$python" --version)" >&2
+    echo "Setting up ${VENV:-build/venv} with $("$python" --version)" >&2
     "$python" -m venv --clear --without-pip "$venv"
     add_pip
     echo "$python" >"$venv/made-by"

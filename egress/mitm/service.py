@@ -49,7 +49,7 @@ current_link: contextvars.ContextVar[Link] = contextvars.ContextVar("current_lin
 class CheckedLoop(asyncio.SelectorEventLoop):
     """Whatever address mitmproxy asks for, it gets a connection that the proxy made to the checked one."""
 
-    async def create_connection(self, protocol_factory: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    async def create_connection(self, protocol_factory: Any, *_: Any, **__: Any) -> Any:
         try:
             connection = await current_link.get().call({"type": "dial"})
         except Failure as failure:

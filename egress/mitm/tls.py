@@ -18,7 +18,7 @@ CERTIFICATE_SECONDS = 86_400
 
 def pick_protocol(connection: SSL.Connection, offers: list[bytes]) -> bytes:
     chosen: bytes = connection.get_app_data()
-    return chosen if chosen in offers else SSL.NO_OVERLAPPING_PROTOCOLS  # type: ignore[return-value]
+    return chosen if chosen in offers else SSL.NO_OVERLAPPING_PROTOCOLS
 
 
 class Tls:
@@ -33,7 +33,7 @@ class Tls:
         self.verifier = TlsConfig()
         self.options = ctx.options = Options()
         for addon in (Proxyserver(), self.verifier):
-            addon.load(self.options)  # type: ignore[attr-defined]
+            addon.load(self.options)
         self.options.update(
             ssl_verify_upstream_trusted_ca=f"/dev/fd/{self.roots.fileno()}",
             # As plain bytes a WebSocket streams, where mitmproxy's own layer would gather each message.

@@ -20,6 +20,7 @@ from pinfold.config import edit, options
 from pinfold.config.load import load_for_proxy
 from pinfold.control import ControlServer, Handlers
 from pinfold.errors import PinfoldError
+from pinfold.log.export import Exports, require_sdk
 from pinfold.log.record import Record
 from pinfold.log.summary import summarise
 from pinfold.log.writer import RunLog
@@ -106,6 +107,8 @@ class Standalone:
     def __init__(self, chosen: options.Options) -> None:
         self._load = functools.partial(load_for_proxy, chosen, os.environ, os.getcwd())
         self.settings = settings = self._load()
+        if settings.collectors:
+            require_sdk()
         self.password = os.environ.get(PASSWORD_VARIABLE) or None
         # Others may reach this port, and whoever knows a stand-in can use its secret.
         self.outlet = Outlet(settings, os.environ, salt=os.urandom(16).hex())
@@ -135,6 +138,11 @@ class Standalone:
         workspace = self.settings.workspace
         self.log = RunLog(os.environ, workspace, secrets=self.outlet.secret_values)
         handlers = Handlers(self.broker.questions, self.broker.answer, self.reload)
+        exports = (
+            Exports(self.settings.collectors, self.log, workspace, os.environ)
+            if self.settings.collectors
+            else None
+        )
         with (
             contextlib.closing(self.log),
             contextlib.closing(ControlServer(os.environ, workspace, self.log.run, handlers)),
@@ -147,6 +155,7 @@ class Standalone:
             print("proxy http://{}\ndns {}".format(*places), flush=True)
             with contextlib.suppress(asyncio.CancelledError):
                 await serving
+        self.problems = [*self.broker.problems, *(exports.close() if exports else ())]
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -165,7 +174,7 @@ def main(arguments: argparse.Namespace) -> int:
         asyncio.run(standalone.serve(proxy, dns_udp, dns_tcp))
     # After a hang-up there is nowhere to write.
     with contextlib.suppress(OSError):
-        for problem in standalone.broker.problems:
+        for problem in standalone.problems:
             complain(problem)
-        print(summarise(standalone.log), end="", file=sys.stderr)
+        print(summarise(standalone.log, standalone.settings.routine), end="", file=sys.stderr)
     return 0

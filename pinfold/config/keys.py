@@ -244,7 +244,9 @@ def choice(*narrow_to_wide: str) -> Key:
 
 
 PLAIN = entries()
-COMMANDS = entries(path=word, sha256=word, written=boolean, team_id=word, signing_id=word, platform=boolean)
+COMMANDS = entries(
+    path=word, sha256=word, written=boolean, team_id=string, signing_id=string, platform=boolean
+)
 
 KEYS: dict[str, Key] = {
     "version": Key(version, "setting"),

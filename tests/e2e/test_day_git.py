@@ -62,6 +62,7 @@ def refused(box, lines, **keywords):
     return box.shell(script, *lines, **keywords).ok().splitlines()
 
 
+@pytest.mark.linux
 def test_a_days_work_meets_no_block(box):
     inside(
         box,

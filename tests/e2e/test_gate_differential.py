@@ -7,7 +7,7 @@ import json
 import os
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from tests.e2e.harness import file_calls
@@ -87,6 +87,7 @@ def test_random_file_calls_give_the_kernels_own_results(box, policy):
     @settings(
         max_examples=SEARCH or 60,
         derandomize=not SEARCH,
+        phases=list(Phase) if SEARCH else [Phase.generate],  # Shrinking takes minutes.
         deadline=None,
         database=None,
         suppress_health_check=list(HealthCheck),

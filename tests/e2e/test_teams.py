@@ -123,6 +123,17 @@ def test_a_collector_gets_every_record_during_the_run(box, serve):
     assert collector.requests[0].headers["x-team"] == "agents"
 
 
+def test_the_standalone_proxy_sends_its_records_too(box, serve, need):
+    collector = serve(HttpServer())
+    collector.routes["/v1/logs"] = lambda handler: handler.reply(b"", content_type="application/x-protobuf")
+    config = box.configure(audit={"otlp": [f"http://127.0.0.1:{collector.port}"]})
+    proxy = box.start_native(box.program, "proxy", "--config", config, "--listen", "0", "--dns-listen", "0")
+    box.native(need("curl"), "-x", proxy.stdout.readline().split()[1], "http://no.test").ok()
+    proxy.terminate()
+    proxy.communicate(timeout=60)
+    assert [record["pinfold.target"] for record in received(collector)] == ["no.test"]
+
+
 def test_a_dead_collector_does_not_hold_up_the_command(box):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"http://127.0.0.1:{silent.getsockname()[1]}"

@@ -54,7 +54,7 @@ class Tmux:
 
 @pytest.fixture(params=["shared", "relayed"])
 def tmux(request, box, need):
-    box.configure(commands={"ask": ["unused"] if request.param == "relayed" else []})
+    box.configure(network={"ask": ["unused.test"] if request.param == "relayed" else []})
     started = Tmux(box, need("tmux"))
     yield started
     started("kill-server")

@@ -62,7 +62,6 @@ def _assemble(
 
 
 def be_gate(plan: Plan, scratch: Scratch, supervisor: Channel, network: Channel) -> None:
-    datagrams.check_muting()
     # Only root can do this, and only root would get capabilities from the set.
     with contextlib.suppress(PermissionError):
         kernel.empty_bounding_set()
@@ -73,6 +72,7 @@ def be_gate(plan: Plan, scratch: Scratch, supervisor: Channel, network: Channel)
         cleanup.callback(system_v.remove_all)
         scratch.create()
         cleanup.enter_context(_answering_for_the_tree(scratch))
+        datagrams.check_muting()
         reaper = os.fork()
         if reaper == 0:
             launch.live(far, [], lambda: _be_reaper(far, plan, scratch))

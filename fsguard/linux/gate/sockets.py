@@ -8,7 +8,6 @@ import errno
 import os
 import socket
 import stat
-import threading
 from typing import Literal
 
 from fsguard.channel import Channel
@@ -24,7 +23,7 @@ from fsguard.linux.mounts import RESOLVER
 from fsguard.verdict import Verdict
 from fsguard.wall import Connecting, Routed
 
-_SO_NETNS_COOKIE, _CLONE_FS = 71, 0x200
+_SO_NETNS_COOKIE = 71
 INTERNET = (socket.AF_INET, socket.AF_INET6)
 PROTOCOLS: dict[int, Literal["tcp", "udp"]] = {socket.SOCK_STREAM: "tcp", socket.SOCK_DGRAM: "udp"}
 _FOREIGN = Verdict("deny", "inherited sockets", "built-in", "the socket belongs to the host's network")
@@ -51,23 +50,19 @@ def _source_port(connection: socket.socket) -> int:
 
 
 def _bind_from(folder: int, connection: socket.socket, path: bytes, umask: int) -> None:
-    """`bind` takes no folder, so a thread with a working folder of its own does it."""
-    failures: list[OSError] = []
-
-    def bind() -> None:
+    """`bind` takes no folder, so a child with a working folder of its own does it."""
+    if (child := os.fork()) == 0:
+        status = errno.EIO
         try:
-            kernel.syscall("unshare", _CLONE_FS)
             os.fchdir(folder)
             os.umask(umask)
-            kernel.syscall("bind", connection.fileno(), addresses.unix(path), 2 + len(path))
+            status = kernel.syscall("bind", connection.fileno(), addresses.unix(path), 2 + len(path))
         except OSError as error:
-            failures.append(error)
-
-    worker = threading.Thread(target=bind)
-    worker.start()
-    worker.join()
-    if failures:
-        raise failures[0]
+            status = error.errno or status
+        finally:
+            os._exit(status)
+    if status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
+        fail(status if status > 0 else errno.EIO)
 
 
 class Sockets:

@@ -20,7 +20,8 @@ def outcome(code):
     try:
         exec(f"{PRELUDE}\n{code}", {"libc": libc})
     except OSError as error:
-        return errno.errorcode[error.errno]
+        name = errno.errorcode[error.errno]
+        return "EACCES" if (sys.platform, name) == ("darwin", "EPERM") else name  # Seatbelt's refusal.
     return "ok"
 
 

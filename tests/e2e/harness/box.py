@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
 import tomlkit
 
 from tests.e2e.harness import attempts, client, machines
@@ -155,6 +156,8 @@ class Box:
         """Runs `argv` outside the sandbox."""
         process = self.start_native(*argv, **keywords)
         stdout, stderr = process.communicate(input, timeout)
+        if sys.platform == "darwin" and process.returncode == 125 and "it takes the gate" in str(stderr):
+            pytest.skip("this policy needs the Endpoint Security gate")
         return Result(argv, process.returncode, stdout, stderr)
 
     def start(self, *argv, options=(), **keywords):
