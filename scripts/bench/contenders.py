@@ -1,0 +1,114 @@
+"""The ways to run a command that are compared, and the server that they talk to."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import psutil
+import tomlkit
+
+from bench import worker
+
+# A documentation address on the benchmark's own loopback: clients keep 127.0.0.1 away from a proxy.
+ADDRESS, PORT = "198.51.100.77", 8080
+NGINX = """
+daemon off; master_process off; error_log stderr; pid {root}/nginx.pid; worker_rlimit_nofile 20000;
+events {{ worker_connections 16000; }}
+http {{
+    access_log off; sendfile on;
+    client_body_temp_path {root}/nginx; proxy_temp_path {root}/nginx; fastcgi_temp_path {root}/nginx;
+    uwsgi_temp_path {root}/nginx; scgi_temp_path {root}/nginx;
+    server {{ listen {address}:{port} backlog=4096; root {root}/site; }}
+}}
+"""
+WITHOUT_NAMESPACES = (
+    "bwrap",
+    "--dev-bind",
+    "/",
+    "/",
+    "--unshare-user",
+    "--disable-userns",
+    "--cap-drop",
+    "ALL",
+)
+
+
+@contextlib.contextmanager
+def nginx(root: Path) -> Iterator[None]:
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    subprocess.run(["ip", "address", "add", f"{ADDRESS}/32", "dev", "lo"], check=True)
+    (config := root / "nginx.conf").write_text(NGINX.format(root=root, address=ADDRESS, port=PORT))
+    with subprocess.Popen(["nginx", "-e", "stderr", "-c", config]) as server:
+        try:
+            while server.poll() is None and socket.socket().connect_ex((ADDRESS, PORT)):
+                time.sleep(0.05)
+            yield
+        finally:
+            server.terminate()
+
+
+class Contender:
+    def __init__(self, root: Path, prefix: Sequence[str | Path]) -> None:
+        self.prefix = prefix
+        self.workspace = root / "workspace"
+        (root / "home").mkdir(exist_ok=True)
+        self.environment = {"PATH": os.environ["PATH"], "HOME": str(root / "home"), "LANG": "C.UTF-8"}
+        self._worker: subprocess.Popen[str] | None = None
+
+    def launch(self, *command: str) -> float:
+        started = time.perf_counter()
+        subprocess.run([*self.prefix, *command], cwd=self.workspace, env=self.environment, check=True)
+        return time.perf_counter() - started
+
+    def work(self, *order: object) -> float:
+        """In a sandbox that is up already."""
+        if self._worker is None:
+            self._worker = subprocess.Popen(
+                [*self.prefix, sys.executable, "-I", worker.__file__],
+                cwd=self.workspace,
+                env=self.environment,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+            )
+        assert self._worker.stdin and self._worker.stdout
+        print(json.dumps(order), file=self._worker.stdin, flush=True)
+        return float(self._worker.stdout.readline())
+
+    def megabytes(self) -> float:
+        """Of all the sandbox's own processes, which leaves out the worker."""
+        assert self._worker
+        top = psutil.Process(self._worker.pid)
+        own = [each for each in (top, *top.children(True)) if each.cmdline()[:2] != [sys.executable, "-I"]]
+        return sum(each.memory_full_info().pss for each in own) / 1e6
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.communicate("")
+            self._worker = None
+
+
+def native(root: Path) -> Contender:
+    return Contender(root, ())
+
+
+def pinfold(root: Path, name: str, outer: Sequence[str] = (), **tables: dict[str, object]) -> Contender:
+    """`tables` are added to a policy that allows the server, and is the default otherwise."""
+    policy = root / f"{name}.toml"
+    policy.write_text(tomlkit.dumps({"network": {"allow": [f"{ADDRESS}:{PORT}"]}, **tables}))
+    return Contender(root, (*outer, "pinfold", "run", "--config", policy, "--"))
+
+
+def srt(root: Path) -> Contender:
+    settings = {
+        "network": {"allowedDomains": [f"{ADDRESS}:{PORT}"], "deniedDomains": []},
+        "filesystem": {"denyRead": [], "allowWrite": [".", "/tmp"], "denyWrite": []},
+    }
+    (path := root / "srt.json").write_text(json.dumps(settings))
+    return Contender(root, ("srt", "-s", path, "--", "env", "TMPDIR=/tmp"))
