@@ -1,0 +1,79 @@
+"""The Linux walls' tables and pure decisions, for kernels and processors that the tests do not run on."""
+
+import re
+import struct
+import sys
+from pathlib import Path
+
+import pytest
+
+if sys.platform != "linux":
+    pytest.skip("needs Linux", allow_module_level=True)
+
+from fsguard.linux import bpf, choice, seccomp
+from fsguard.linux.bare import filter
+from fsguard.linux.features import features_of
+from fsguard.linux.syscalls import ARCHITECTURES
+
+HEADERS = {"x86_64": "x86_64-linux-gnu/asm/unistd_64.h", "aarch64": "asm-generic/unistd.h"}
+
+
+def action(code, architecture, number, *arguments):
+    """What the kernel would make of a call under this filter."""
+    data = struct.pack("iIQ6Q", number, architecture, 0, *arguments, *[0] * (6 - len(arguments)))
+    steps, place, value = list(struct.iter_unpack("HBBI", code)), 0, 0
+    while True:
+        operation, if_true, if_false, operand = steps[place]
+        tests = {bpf.EQUAL: value == operand, bpf.AT_LEAST: value >= operand, bpf.ANY_BIT: value & operand}
+        place += 1
+        if operation == 0x06:
+            return operand
+        if operation in tests:
+            place += if_true if tests[operation] else if_false
+        else:
+            value = value & operand if operation == 0x54 else struct.unpack_from("I", data, operand)[0]
+
+
+@pytest.mark.parametrize("machine", ARCHITECTURES)
+def test_call_numbers_are_those_of_the_kernels_headers(machine):
+    header = Path("/usr/include", HEADERS[machine])
+    if not header.exists():
+        pytest.skip(f"there is no {header}")
+    known = {
+        name: int(it) for name, it in re.findall(r"#define __NR(?:3264)?_(\w+)\s+(\d+)", header.read_text())
+    }
+    ours = ARCHITECTURES[machine].numbers
+    assert set(ours) - set(known) <= {"fchmodat2"}
+    assert {name: ours[name] for name in ours if name in known}.items() <= known.items()
+    lacking = set(ARCHITECTURES["x86_64"].numbers) - set(ours)
+    assert not lacking & set(known)
+
+
+@pytest.mark.parametrize("machine", ARCHITECTURES)
+@pytest.mark.parametrize("landlock", [0, 1, 4, 6, 9])
+def test_the_filter_traps_what_landlock_leaves_open(machine, landlock):
+    architecture, features = ARCHITECTURES[machine], features_of((6, 8), landlock)
+    rules = filter.rules(features, seccomp.rules(features, True))
+    code = seccomp.compile_filter(architecture, rules)
+
+    def on(name, *arguments):
+        return action(code, architecture.audit_code, architecture.numbers[name], *arguments)
+
+    assert set(rules) <= set(ARCHITECTURES["x86_64"].numbers)
+    assert action(code, 0x40000003, 1) == bpf.KILL
+    assert action(code, architecture.audit_code, 0x40000001) == bpf.ABSENT
+    assert (on("write", 1), on("write", 960), on("openat", 0, 0, 0)) == (bpf.ALLOW, bpf.NOTIFY, bpf.NOTIFY)
+    assert on("ioctl", 0, 0x5412 | 1 << 32) == bpf.REFUSE
+    assert (on("kill", 1, 9) == bpf.ALLOW) == (landlock >= 6)
+    assert (on("socket", 1, 2) == bpf.ALLOW) == (landlock >= 9)
+    assert (on("ptrace") == bpf.ALLOW) == (landlock >= 1)
+
+
+def test_only_a_kernel_without_landlock_has_losses():
+    assert choice.losses(features_of((5, 15), 1), "strict") == {}
+    assert list(choice.losses(features_of((6, 8), 0), "compat")) == ["other-processes"]
+
+
+def test_the_docs_show_the_apparmor_profile_that_doctor_prints():
+    page = (Path(__file__).parents[3] / "docs/restricted.md").read_text()
+    assert choice.apparmor_profile("/path/to/venv/bin/python3") in page
