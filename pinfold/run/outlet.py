@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from egress.upstream import parse_upstream
+from fsguard.paths import PRIVATE
 from pinfold.config.settings import Settings
 from pinfold.errors import PinfoldError
 
@@ -67,7 +68,9 @@ def prepare_inspection(settings: Settings, environ: Mapping[str, str], salt: str
 
     def is_open(path: str) -> bool:
         spellings = (os.fsencode(spell(path)) for spell in (os.path.abspath, os.path.realpath))
-        return any(settings.guard.files.decide("write", each).action != "deny" for each in spellings)
+        verdicts = (settings.guard.files.decide("write", each) for each in spellings)
+        # The sandbox's own /tmp is not the one that this process reads.
+        return any(verdict.action != "deny" and verdict is not PRIVATE for verdict in verdicts)
 
     secrets = []
     for source in settings.proxy.secrets:

@@ -1,6 +1,7 @@
 """Makes and downloads what the benchmark works on, once."""
 
 import random
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -37,12 +38,13 @@ def write_c_project(folder: Path) -> None:
 
 
 def make(workspace: Path) -> None:
+    shutil.rmtree(workspace, ignore_errors=True)
     workspace.mkdir(parents=True)
     tree, npm = workspace / "tree", workspace / "npm"
     write_tree(tree)
     with tarfile.open(workspace / "tree.tar", "w") as archive:
         archive.add(tree, "tree")
-    git = ("git", "--git-dir", workspace / "origin.git", "--work-tree", tree)
+    git = ("git", "--git-dir", workspace / "origin.git", "--work-tree", tree, "-c", "gc.auto=0")
     run("git", "init", "--quiet", "--bare", workspace / "origin.git")
     run(*git, "add", "--all")
     run(*git, "-c", "user.name=benchmark", "-c", "user.email=benchmark@example.com", "commit", "-m", "Tree")

@@ -78,6 +78,7 @@ def make(player, sequence):
 
 @pytest.mark.timeout(120 + SEARCH)
 @pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.machines("plain", "docker", "refused+linux-5.15")
 def test_random_file_calls_give_the_kernels_own_results(box, policy):
     box.configure(**POLICIES[policy])
     command = (PYTHON, box.provide(file_calls), box.workspace)

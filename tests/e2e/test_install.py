@@ -60,6 +60,7 @@ def install(box, source, requirement, folder):
 
 
 @pytest.mark.parametrize("way", [from_the_folder, from_a_wheel, from_a_git_url])
+@pytest.mark.once
 def test_an_installed_pinfold_works_and_has_its_configs(box, source, sites, need, way):
     environment = box.outside / "environment"
     install(box, source, way(box, source, need), environment)
@@ -75,6 +76,7 @@ def test_an_installed_pinfold_works_and_has_its_configs(box, source, sites, need
 
 
 @pytest.mark.promise(4)
+@pytest.mark.machines("plain", "docker")
 def test_a_pinfold_installed_in_the_workspace_is_protected_and_says_so(box, source):
     install(box, source, ".", box.workspace / ".venv")
     [libraries] = box.workspace.glob(".venv/lib/python*/site-packages")

@@ -222,6 +222,7 @@ LINK_RESOLV_CONF = """
 @pytest.mark.linux
 @pytest.mark.parametrize("mode", ["strict", "compat"])
 @pytest.mark.parametrize("mount", ["/run", "elsewhere"])
+@pytest.mark.machines("plain", "docker")
 def test_names_resolve_where_resolv_conf_links_into_another_mount(box, sites, mount, mode):
     box.provide(namespaces)
     fetch = (

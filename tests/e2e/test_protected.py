@@ -83,7 +83,7 @@ def test_no_way_of_writing_reaches_a_protected_name(repository, mode, exists):
 
 
 RACE = """
-    import ctypes, itertools, os, sys, threading
+    import ctypes, itertools, os, random, sys, threading, time
     libc, how, stop = ctypes.CDLL(None), sys.argv[1], threading.Event()
     path = ctypes.create_string_buffer(b"way/file" if how == "symlink" else b"open/file", 64)
 
@@ -98,6 +98,7 @@ RACE = """
         for name in itertools.cycle(["shut", "open"]):
             os.symlink(name, "next")
             os.rename("next", "way")
+            time.sleep(random.random() / 2000)  # Else the gate's turns could fall into step.
             if stop.is_set():
                 return
 

@@ -42,6 +42,7 @@ def worked(result):
     return result[0] == 0 and bool(result[1].strip())
 
 
+@pytest.mark.machines("plain", "docker")
 def test_no_then_once_then_this_run(box, asked):
     shell = Conversation(box)
     for choice, expected in (("deny", refused), ("once", worked), ("session", worked)):
