@@ -161,8 +161,8 @@ class SeatbeltWall:
         for name in clients.FILES:
             shutil.copyfile(os.path.join(clients.SOURCE, name), os.path.join(own.published, name.encode()))
         temp = os.fsdecode(own.temp)
-        # zsh keeps here-documents under TMPPREFIX, which is in /tmp whatever TMPDIR says.
-        self.environment = {"TMPDIR": temp, "TMPPREFIX": f"{temp}/zsh"}
+        # zsh and tmux use /tmp whatever TMPDIR says.
+        self.environment = {"TMPDIR": temp, "TMPPREFIX": f"{temp}/zsh", "TMUX_TMPDIR": temp}
 
     def _start(self, system: System, keeper_command: tuple[str, ...]) -> None:
         plan, policy, cleanup = self._plan, self._policy, self._cleanup

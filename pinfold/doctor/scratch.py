@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import tomlkit
 
 from pinfold import places
+from pinfold.config.patterns import quote
 
 LISTED_HOST, UNLISTED_HOST = "listed.pinfold.test", "unlisted.pinfold.test"
 PASSED, WITHHELD = "DOCTOR_PASSED", "DOCTOR_WITHHELD"
@@ -61,7 +63,11 @@ class Scratch:
     def write_policy(self) -> None:
         fixed = dict.fromkeys((LISTED_HOST, UNLISTED_HOST), "127.0.0.1")
         network = {"allow": self.hosts, "sockets": self.sockets, "hosts": fixed}
-        self.policy.write_text(tomlkit.dumps({"network": network, "env": {"pass": [PASSED]}}))
+        # The probe runs on this Python, which may lie in a temp folder that the sandbox would not show.
+        python = {sys.prefix, sys.base_prefix, os.path.realpath(sys.executable)}
+        files = {"read": sorted(quote(os.path.realpath(path)) for path in python)}
+        policy = {"network": network, "filesystem": files, "env": {"pass": [PASSED]}}
+        self.policy.write_text(tomlkit.dumps(policy))
 
     def _listen(self, family: int, kind: int, address: str | tuple[str, int]) -> socket.socket:
         listener = self._cleanup.enter_context(socket.socket(family, kind))

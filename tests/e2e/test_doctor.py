@@ -1,9 +1,12 @@
 """Getting started: `init`, `doctor` and shell completion."""
 
+import os
 import re
+import sys
 
 import pytest
 
+from tests.e2e.harness.box import CHECKOUT, PYTHON
 from tests.e2e.harness.servers import network
 
 
@@ -37,6 +40,18 @@ def test_doctor_proves_each_promise_and_leaves_nothing(box):
     assert "a listed host, by the proxy: works" in report
     assert not list(box.workspace.iterdir())
     assert not list(box.path("~/.cache/pinfold").glob("doctor-*"))
+
+
+@pytest.mark.once
+@pytest.mark.linux
+def test_doctor_works_on_a_python_in_the_temp_folder(box, make_box):
+    environment = make_box(parent="/tmp").outside / "venv"
+    box.native(PYTHON, "-m", "venv", "--copies", "--without-pip", environment).ok()
+    search_path = os.pathsep.join([str(CHECKOUT), *sys.path])
+    report = box.native(
+        environment / "bin/python", "-m", "pinfold", "doctor", env={"PYTHONPATH": search_path}
+    )
+    assert "Every promise held." in report.ok()
 
 
 @pytest.mark.once

@@ -32,7 +32,7 @@ def test_the_wall_is_chosen_by_trying_and_is_named(box):
     assert wall in box.pinfold("doctor").ok()
 
 
-@pytest.mark.once
+@pytest.mark.machines("plain")
 def test_under_bubblewrap_with_user_namespaces_disabled(box, need):
     bwrap = (need("bwrap"), "--dev-bind", "/", "/", "--unshare-user", "--disable-userns", "--cap-drop", "ALL")
     assert box.native(*bwrap, "unshare", "--user", "true").returncode != 0
@@ -176,6 +176,54 @@ def test_the_shared_temp_folder_is_closed_and_says_where_to_write(make_box):
     assert box.attempt(tries | own) == {"read": "EACCES", "write": "EACCES", "own": "ok"}
     assert "$TMPDIR" in box.pinfold("log").ok()
     assert set(box.native(*attempt_command(tries)).json().values()) == {"ok"}
+
+
+@pytest.mark.machines("refused")
+def test_programs_that_ignore_tmpdir_still_get_the_private_temp_folder(box, need):
+    assert box.run(need("zsh"), "-fc", "cat <<<here").ok() == "here\n"
+    assert box.run(need("tmux"), "new", "-d", "cat", ";", "display", "-p", "up").ok() == "up\n"
+    assert box.python("import ctypes; print(ctypes.CDLL(None).tmpfile() != 0)").ok() == "True\n"
+    shown = box.run(need("java"), "-XshowSettings:properties", "-version").stderr
+    assert "java.io.tmpdir = /tmp/pinfold-" in shown
+    assert "/tmp" not in box.pinfold("log").ok()
+
+
+@pytest.mark.machines("refused")
+@pytest.mark.promise(2)
+def test_a_run_that_may_write_to_tmp_cannot_reach_another_runs_folder(box):
+    temp = Conversation(box).run("echo text > $TMPDIR/file; echo $TMPDIR")[1].strip()
+    root = os.path.dirname(temp)
+    tries = {
+        "read": f"open('{temp}/file')",
+        "write": f"open('{root}/run/hosts', 'a')",
+        "move": f"os.rename('{root}', '{root}.moved')",
+        "shared": "__import__('tempfile').NamedTemporaryFile(dir='/tmp').close()",
+    }
+    outcomes = box.attempt(tries, options=["--allow-write", "/tmp"])
+    assert outcomes == {"read": "EACCES", "write": "EACCES", "move": "EACCES", "shared": "ok"}
+
+
+@pytest.mark.machines("refused")
+@pytest.mark.promise(6)
+def test_the_temp_folder_goes_however_deep_and_locked_and_no_link_is_followed(box):
+    kept = box.write(box.outside / "folder/file")
+    kept.parent.chmod(0o755)
+    script = """
+        import os, sys
+        os.chdir(os.environ["TMPDIR"])
+        print(os.getcwd())
+        os.mkdir("deep")
+        os.symlink(sys.argv[1], "deep/link")
+        for _ in range(1100):
+            os.mkdir("above")
+            os.rename("deep", "above/deep")
+            os.rename("above", "deep")
+        os.chmod("deep/deep", 0)
+        os.chmod("deep", 0)
+    """
+    temp = Path(box.run(*python_command(script, box.outside)).ok().strip())
+    assert not temp.parent.exists()
+    assert (kept.exists(), kept.parent.stat().st_mode & 0o777) == (True, 0o755)
 
 
 @pytest.mark.promise(3)

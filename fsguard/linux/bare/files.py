@@ -27,6 +27,8 @@ _DEVICE = Verdict("deny", "host devices", "built-in", "not a device that the san
 _OTHER_PROC = Verdict("deny", "host processes", "built-in", "another mount of /proc")
 _HOST_NETWORK = Verdict("deny", "system files", "built-in", "these are settings of the host's network")
 _PUBLISHED = Verdict("deny", "pinfold's own files", "built-in")
+_OTHER_RUN = Verdict("deny", "private temp", "built-in", "each run has its own")
+_UNNAMED = os.O_TMPFILE & ~os.O_DIRECTORY
 _SHARED_MEMORY = b"/dev/shm"
 _MULTIPLEXER, _TIOCGPTN = os.makedev(5, 2), 0x80045430
 _NAME_SERVICE = {b"/etc/resolv.conf": b"/resolv.conf", b"/etc/hosts": b"/hosts"}
@@ -34,6 +36,10 @@ _NAME_SERVICE = {b"/etc/resolv.conf": b"/resolv.conf", b"/etc/hosts": b"/hosts"}
 
 def _fixed(read: Verdict, write: Verdict) -> Position:
     return Position(frozenset(), {}, {"read": read, "write": write, "run": write})
+
+
+def _opens_unnamed(call: Call) -> bool:
+    return call.name == "openat" and bool(call.arguments[2] & _UNNAMED)
 
 
 class BareFiles(FilePolicy):
@@ -49,6 +55,9 @@ class BareFiles(FilePolicy):
     def locate(self, path: bytes) -> Position:
         if self._other_procs and path.startswith(self._other_procs):
             return _fixed(_OTHER_PROC, _OTHER_PROC)
+        # A policy may open /tmp, where the other runs' folders lie too.
+        if self._scratch.is_another_runs(path):
+            return _fixed(_OTHER_RUN, _OTHER_RUN)
         position = super().locate(path)
         if position.verdicts["write"] is not PRIVATE or (path + b"/").startswith(self._own):
             return position
@@ -108,6 +117,7 @@ class BareResolver(Resolver):
         self._rulings = rulings
         self._shared_memory = scratch.shared_memory
         self._published = scratch.published
+        self._temp = scratch.temp
 
     def is_shielded(self, process: bytes) -> bool:
         try:
@@ -117,17 +127,23 @@ class BareResolver(Resolver):
         except ProcessLookupError:
             fail(errno.ENOENT)
 
+    def _is_closed(self, path: bytes) -> bool:
+        return self._rulings.policy.files.decide("write", path) is _SHARED_TEMP
+
     def _split(self, call: Call, path: bytes) -> Place:
         """glibc has no setting for where `shm_open` and `sem_open` keep their files."""
         if globs.within(path, _SHARED_MEMORY):
             top = b"/".join(path.split(b"/")[:4]).rstrip(b"/")
-            if self._rulings.policy.files.decide("write", top) is _SHARED_TEMP:
+            if self._is_closed(top):
                 path = self._shared_memory + path.removeprefix(_SHARED_MEMORY)
         return super()._split(call, path)
 
     def locate(self, call: Call, folder: int, path: bytes, follow: bool, creating: bool = False) -> Place:
         if path in _NAME_SERVICE and call.name in ("open", "openat"):
             path = self._published + _NAME_SERVICE[path]
+        # glibc's `tmpfile` ignores TMPDIR. Its file has no name, so it cannot tell where that lies.
+        elif path == b"/tmp" and _opens_unnamed(call) and self._is_closed(path):
+            path = self._temp
         return super().locate(call, folder, path, follow, creating)
 
 

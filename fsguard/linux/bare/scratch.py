@@ -1,12 +1,16 @@
 """A run's own folder on the host, in place of private mounts."""
 
-import contextlib
 import os
-import shutil
+import re
 from typing import NamedTuple
 
+from fsguard import globs
 from fsguard.linux import mounts
+from fsguard.linux.bare.removal import remove_tree
 from fsguard.wall import WallError
+
+_PREFIX = b"pinfold-"
+_NAME = _PREFIX + rb"[0-9a-f]{12}(/|\Z)"
 
 
 class Scratch(NamedTuple):
@@ -38,16 +42,25 @@ class Scratch(NamedTuple):
             with open(self.published + b"/" + name, "xb") as file:
                 file.write(content)
 
+    def variables(self) -> dict[str, str]:
+        """For zsh, tmux and the JVM, which use /tmp whatever TMPDIR says."""
+        temp = os.fsdecode(self.temp)
+        return {
+            "TMPPREFIX": f"{temp}/zsh",
+            "TMUX_TMPDIR": temp,
+            "JAVA_TOOL_OPTIONS": f"-Djava.io.tmpdir={temp} -XX:+PerfDisableSharedMem",
+        }
+
+    def is_another_runs(self, path: bytes) -> bool:
+        folder = self.root.rpartition(b"/")[0] + b"/"
+        if not path.startswith(folder + _PREFIX) or globs.within(path, self.root):
+            return False
+        return re.match(_NAME, path[len(folder) :]) is not None
+
     def remove(self) -> None:
-        """Go's module cache, for one, leaves folders that their owner cannot write."""
-        for parent, folders, _ in os.walk(self.root):
-            for path in (os.path.join(parent, name) for name in folders):
-                with contextlib.suppress(OSError):
-                    if not os.path.islink(path):
-                        os.chmod(path, 0o700)
-        shutil.rmtree(self.root, ignore_errors=True)
+        remove_tree(self.root)
 
 
 def choose() -> Scratch:
-    """Every other run has /tmp closed or replaced. The path is short, as a unix socket's must be."""
-    return Scratch(os.path.realpath(b"/tmp") + b"/pinfold-" + os.urandom(6).hex().encode())
+    """The path is short, as a unix socket's must be."""
+    return Scratch(os.path.realpath(b"/tmp") + b"/" + _PREFIX + os.urandom(6).hex().encode())

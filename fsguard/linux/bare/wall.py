@@ -27,6 +27,7 @@ class BareWall(LinuxWall):
         plan = Plan(policy, self._layout, features, os.fsencode(terminal) if terminal else None)
         work = functools.partial(launch.be_gate, plan, self._scratch)
         super().__init__(features, work, self._scratch.published, self._scratch.temp)
+        self.environment |= self._scratch.variables()
 
     def close(self) -> list[Event]:
         events = super().close()
