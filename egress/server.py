@@ -47,7 +47,8 @@ class Egress:
     """Use it from one thread, the one whose loop runs `serve`. `policy` may be assigned from any.
 
     `token` is a password that the proxy's port then requires. With `only_announced`, it serves no
-    connection that `announce` was not told of. With `real_addresses`, DNS answers hold the true addresses
+    connection that `announce` was not told of. `catch_up` makes the announcements that are waiting.
+    With `real_addresses`, DNS answers hold the true addresses
     instead of stand-ins. `lookup` replaces the system's resolver.
     """
 
@@ -60,6 +61,7 @@ class Egress:
         inspection: "Inspection | None" = None,
         token: str | None = None,
         only_announced: bool = False,
+        catch_up: Callable[[], None] = lambda: None,
         real_addresses: bool = False,
         limits: Limits = Limits(),  # noqa: B008
         lookup: Lookup = system_lookup,
@@ -77,7 +79,7 @@ class Egress:
         self._tasks: dict[asyncio.Task[None], socket.socket | None] = {}
         self._paused: dict[int, asyncio.TimerHandle] = {}
         self._most_connections = limits.connections
-        self._only_announced = only_announced
+        self._only_announced, self._catch_up = only_announced, catch_up
 
     @property
     def policy(self) -> Decider:
@@ -187,6 +189,7 @@ class Egress:
                 self._paused[listener.fileno()] = resume
                 return
             connection.setblocking(False)
+            self._catch_up()
             # Another program could take the same port on another loopback address.
             note = self._notes.pop((service, peer[1])) if peer[0] in LOCALHOST else None
             if note is None and (service == "direct" or self._only_announced):

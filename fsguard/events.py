@@ -19,6 +19,7 @@ class Event(NamedTuple):
 
     `target` is an absolute path, `operation` a word such as "open" or "rename", and `process` the chain
     from the acting process up to the sandboxed command. For an exec, `arguments` are the new program's.
+    `further` are more targets of which all else is the same.
     """
 
     kind: EventKind
@@ -28,3 +29,4 @@ class Event(NamedTuple):
     process: tuple[Process, ...]
     task: str = ""
     arguments: tuple[str, ...] = ()
+    further: tuple[str, ...] = ()

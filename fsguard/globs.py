@@ -11,11 +11,15 @@ _CHARACTER = rb".[\x80-\xbf]*+"
 
 
 class Component(NamedTuple):
-    """One step of a pattern: a literal name, a wildcard (as a regular expression) or any depth."""
+    """One step of a pattern: a literal name, a wildcard (as a regular expression) or any depth.
+
+    Every name that a wildcard matches holds its `fragment`.
+    """
 
     text: bytes
     literal: bytes | None = None
     expression: bytes | None = None
+    fragment: bytes = b""
 
 
 def escape(path: bytes) -> bytes:
@@ -28,13 +32,13 @@ def _component(text: bytes) -> Component:
         return Component(text)
     if text.translate(None, b"\\*?[") == text:
         return Component(text, literal=text)
-    literal, runs, wild = b"", [b""], False
+    fragments, runs = [b""], [b""]
     for escaped, star, question, negation, members, plain in _TOKEN.findall(text):
         if escaped or plain:
-            literal += escaped or plain
+            fragments[-1] += escaped or plain
             runs[-1] += re.escape(escaped or plain)
             continue
-        wild = True
+        fragments.append(b"")
         if star:
             runs.append(b"")
         elif question:
@@ -46,8 +50,8 @@ def _component(text: bytes) -> Component:
             runs[-1] += b"(?%s[%s])%s" % (b"!" if negation else b"=", listed, _CHARACTER)
         else:
             raise ValueError("a [...] set must hold at least one character, and only ASCII ones")
-    if not wild:
-        return Component(text, literal=literal)
+    if len(fragments) == 1:
+        return Component(text, literal=fragments[0])
     # Atomic groups keep matching linear: the sandbox chooses the names, and must not stall the gate.
     middle = b"".join(b"(?>.*?%s)" % run for run in runs[1:-1])
     expression = runs[0] + middle + (b".*" + runs[-1] if len(runs) > 1 else b"")
@@ -55,7 +59,7 @@ def _component(text: bytes) -> Component:
         re.compile(expression, re.DOTALL)
     except re.error as error:
         raise ValueError(f"its [...] set is not valid: {error.msg}") from None
-    return Component(text, expression=expression)
+    return Component(text, expression=expression, fragment=max(fragments, key=len))
 
 
 def parse(pattern: bytes) -> tuple[Component, ...]:

@@ -72,7 +72,7 @@ class _Match(NamedTuple):
 
 
 class _Node:
-    __slots__ = ("any_depth", "literals", "loops", "matches", "searches", "wildcards")
+    __slots__ = ("any_depth", "fragment", "literals", "loops", "matches", "searches", "wildcards")
 
     def __init__(self, loops: bool = False, searches: int = 0) -> None:
         self.searches = searches  # How many `**` lead here.
@@ -80,6 +80,7 @@ class _Node:
         self.wildcards: dict[re.Pattern[bytes], _Node] = {}
         self.any_depth: _Node | None = None
         self.loops = loops
+        self.fragment = b""
         self.matches: list[_Match] = []
 
     def child(self, component: globs.Component) -> "_Node":
@@ -87,7 +88,9 @@ class _Node:
             return self.literals.setdefault(component.literal, _Node(searches=self.searches))
         if component.expression is not None:
             expression = re.compile(component.expression, re.DOTALL)
-            return self.wildcards.setdefault(expression, _Node(searches=self.searches))
+            child = self.wildcards.setdefault(expression, _Node(searches=self.searches))
+            child.fragment = component.fragment
+            return child
         self.any_depth = self.any_depth or _Node(loops=True, searches=self.searches + 1)
         return self.any_depth
 
@@ -103,6 +106,12 @@ class Position(NamedTuple):
     pending: frozenset[_Node]
     inherited: dict[tuple[int, Access], Verdict]
     verdicts: dict[Access, Verdict]
+
+    def marks(self) -> Iterator[bytes]:
+        """Each name that a rule could match next holds one of these, once it is put between slashes."""
+        for node in self.pending:
+            yield from (b"/%s/" % name for name in node.literals)
+            yield from (child.fragment for child in node.wildcards.values())
 
 
 class FilePolicy:

@@ -73,7 +73,10 @@ Report = Decided | Asked | Started | NotStarted | Stopped | Exited
 
 
 class Connecting(NamedTuple):
-    """On `Wall.network`: a `connect` waits for the `Routed` that has this number."""
+    """On `Wall.network`: a `connect` waits for the `Routed` that has this number.
+
+    One to the proxy's own port has the number 0, and does not wait.
+    """
 
     number: int
     protocol: Literal["tcp", "udp"]

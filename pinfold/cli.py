@@ -1,6 +1,8 @@
 """Picks the subcommand and turns failures into messages. Only the chosen command's module is imported."""
 
 import argparse
+import functools
+import gc
 import importlib
 import os
 import signal
@@ -57,8 +59,14 @@ def dispatch(words: Sequence[str]) -> int:
             f"there is no command `{name}`. To sandbox a program: `pinfold run -- {name}`. "
             "`pinfold --help` lists the commands."
         )
+    if name == "run":
+        gc.disable()  # Start-up makes no garbage worth a search. The launch switches it on again.
     command = importlib.import_module(f"pinfold.commands.{name}")
-    parser = CommandParser(prog=f"pinfold {name}", description=COMMANDS[name], allow_abbrev=False)
+    # Finding the terminal's width would import shutil, and three compression libraries with it.
+    formatter = functools.partial(argparse.HelpFormatter, width=100)
+    parser = CommandParser(
+        prog=f"pinfold {name}", description=COMMANDS[name], allow_abbrev=False, formatter_class=formatter
+    )
     command.add_arguments(parser)
     status: int = command.main(parser.parse_args(rest))
     sys.stdout.flush()

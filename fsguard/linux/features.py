@@ -1,9 +1,11 @@
 """What this kernel can do, from one table."""
 
 import os
-from typing import NamedTuple
+from importlib.machinery import EXTENSION_SUFFIXES
+from typing import Any, NamedTuple
 
 from fsguard.linux import kernel
+from fsguard.linux._abi import ffi
 from fsguard.wall import WallError
 
 OLDEST_LINUX = (5, 15)
@@ -29,10 +31,16 @@ class Features(NamedTuple):
     synchronous_wake: bool
     # The gate can take a copy of the tree's sockets. Docker's default filter refuses that.
     copies_descriptors: bool
+    # The gate's compiled fast path, if it was built. It cannot cope with a call that is replayed.
+    core: Any
 
 
 def features_of(
-    release: tuple[int, int], landlock: int, signal_erratum_fixed: bool = True, copies: bool = True
+    release: tuple[int, int],
+    landlock: int,
+    signal_erratum_fixed: bool = True,
+    copies: bool = True,
+    core: Any = None,
 ) -> Features:
     return Features(
         landlock=landlock,
@@ -45,6 +53,7 @@ def features_of(
         killable_wait=release >= (5, 19),
         synchronous_wake=release >= (6, 6),
         copies_descriptors=copies,
+        core=core if release >= (5, 19) else None,
     )
 
 
@@ -62,6 +71,11 @@ def _copies_descriptors() -> bool:
     except OSError:
         return False
     return True
+
+
+def _load_core() -> Any:
+    path = os.path.join(os.path.dirname(__file__), "gate", "_core" + EXTENSION_SUFFIXES[0])
+    return ffi.dlopen(path) if os.path.exists(path) else None
 
 
 def _check_gate_can_see() -> None:
@@ -92,4 +106,6 @@ def probe() -> Features:
         raise WallError(f"the sandbox needs Linux 5.15 or later, and this is {text}. Upgrade the kernel.")
     _check_gate_can_see()
     erratum_fixed = bool(_ask_landlock(_LANDLOCK_ERRATA) & _SIGNAL_ERRATUM)
-    return features_of(release, _ask_landlock(_LANDLOCK_VERSION), erratum_fixed, _copies_descriptors())
+    return features_of(
+        release, _ask_landlock(_LANDLOCK_VERSION), erratum_fixed, _copies_descriptors(), _load_core()
+    )

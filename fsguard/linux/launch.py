@@ -118,8 +118,10 @@ def be_gate(plan: Plan, supervisor: Channel, network: Channel) -> None:
     try:
         listeners = namespaces.listen(53)
         become_gate()
-        port, channels = listeners.direct[0].getsockname()[1], Channels(supervisor, network, near)
-        gate = Gate(parts.assemble(plan.policy, plan.layout, reaper, network, port), plan.features, channels)
+        channels = Channels(supervisor, network, near)
+        gate = Gate(
+            parts.assemble(plan.policy, plan.layout, reaper, network, listeners), plan.features, channels
+        )
         events = serve(gate, channels, reaper, mounts.PUBLISHED, listeners)
     finally:
         os.kill(reaper, signal.SIGKILL)
@@ -133,6 +135,7 @@ def start(work: Callable[[Channel, Channel], None]) -> tuple[int, Channel, Chann
     network, far_network = channel.pair()
     # A collection in a child would copy the pages that it shares, and close descriptors that it has reused.
     gc.freeze()
+    gc.enable()
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     pid = os.fork()
     if pid == 0:

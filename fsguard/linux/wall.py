@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import os
 import socket
 import stat
@@ -38,12 +39,15 @@ class LinuxWall:
 
     def __init__(
         self,
+        policy: Policy,
         features: Features,
         be_gate: Callable[[Channel, Channel], None],
         published: bytes,
         temp: bytes | None,
     ) -> None:
         """`published` and `temp` are folders, by the paths that the tree sees."""
+        if policy.commands.needs_digest:
+            importlib.import_module("hashlib")  # The gate may not see Python's files from inside the mounts.
         self.features = features
         self.confines_signals = features.scopes
         self.environment = {"TMPDIR": os.fsdecode(temp)} if temp else {}
@@ -123,7 +127,7 @@ class NamespaceWall(LinuxWall):
         self._layout = layout.plan(policy)
         plan = launch.Plan(policy, self._layout, features, os.fsencode(terminal) if terminal else None)
         temp = b"/tmp" if b"/tmp" in policy.files.private else None
-        super().__init__(features, functools.partial(launch.be_gate, plan), mounts.PUBLISHED, temp)
+        super().__init__(policy, features, functools.partial(launch.be_gate, plan), mounts.PUBLISHED, temp)
 
     def _can_hold(self, wanted: layout.Layout) -> bool:
         return self._layout.can_hold(wanted)

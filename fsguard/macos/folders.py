@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import stat
 
 from fsguard.macos.spelling import RunFolders
@@ -22,13 +21,3 @@ def make(folders: RunFolders) -> None:
         raise WallError(f"{os.fsdecode(parent)} is not a folder of yours alone. Remove it.")
     for folder in (folders.root, folders.temp, folders.published):
         os.mkdir(folder, 0o700)
-
-
-def remove(root: bytes) -> None:
-    """The tree may have left folders that even their owner cannot enter."""
-    for folder, names, _ in os.walk(root):
-        for path in (os.path.join(folder, name) for name in names):
-            with contextlib.suppress(OSError):
-                if not os.path.islink(path):
-                    os.chmod(path, 0o700)
-    shutil.rmtree(root, ignore_errors=True)

@@ -19,10 +19,10 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from fsguard.channel import Channel
-from fsguard.macos import folders
 from fsguard.macos.kernel import Kernel
 from fsguard.macos.marks import Marks
 from fsguard.macos.messages import COMMAND_PARAMETER, Broken, Keep, Keeping, Signal
+from fsguard.removal import remove_tree
 from fsguard.wall import Command, Exited, NotStarted, Started, Stopped
 
 
@@ -58,7 +58,7 @@ def _be_sweeper(order: Keep, kernel: Kernel, log: int, ready: int, lifelines: Se
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
         kernel.end_tree(Marks(order.tag))
-        folders.remove(order.folder)
+        remove_tree(order.folder)
     finally:
         os._exit(0)
 

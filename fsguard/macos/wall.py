@@ -23,6 +23,7 @@ from fsguard.macos.profile import Needs, Plan
 from fsguard.macos.spelling import respell
 from fsguard.macos.system import System
 from fsguard.policy import Policy
+from fsguard.removal import remove_tree
 from fsguard.wall import (
     Asked,
     Command,
@@ -156,7 +157,7 @@ class SeatbeltWall:
         self._policy = self._plan.adapt(self._at_launch)
         self._profile = profile.compile_profile(self._at_launch, self._plan)
         folders.make(own)
-        cleanup.callback(folders.remove, own.root)
+        cleanup.callback(remove_tree, own.root)
         cleanup.callback(self._kernel.end_tree, marks)
         for name in clients.FILES:
             shutil.copyfile(os.path.join(clients.SOURCE, name), os.path.join(own.published, name.encode()))

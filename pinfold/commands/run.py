@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -84,6 +85,7 @@ def run(command: Sequence[str], arguments: argparse.Namespace) -> NoReturn:
         task=arguments.task,
         terminal=job.terminal_name(private),
     )
+    gc.enable()
     running, failure = job.Job(session, private), None
     try:
         updates.follow(session.hosts, session.report_problem)

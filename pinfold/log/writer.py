@@ -6,7 +6,8 @@ import json
 import os
 import threading
 import time
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 
 from pinfold import places
 from pinfold.log.groups import OVERFLOW, Groups
@@ -119,6 +120,17 @@ class RunLog:
             self._remember(record, now)
             return True
 
+    def write_each(self, record: Record, targets: Sequence[str]) -> None:
+        """An allowed record for each of many targets, as unpacking an archive makes, in one write."""
+        now = time.time()
+        with self._lock:
+            if self._closed:
+                return
+            if self._has_room(record):
+                self._append_each(record, Counter(targets), now)
+            else:
+                self._count_overflow(record, len(targets), now)
+
     def close(self) -> None:
         with self._lock:
             if self._closed:
@@ -194,19 +206,23 @@ class RunLog:
                 self._count_overflow(record, count, repeats.last)
             repeats.due = now + repeats.gap
 
-    def _encode(self, record: Record, count: int, when: float) -> bytes:
+    def _encode(self, record: Record, counts: Mapping[str, int], when: float) -> bytes:
         key = (record.kind, *record[2:])
         tail = self._tails.get(key)
         if tail is None:
+            if len(self._tails) >= MOST_REMEMBERED:
+                self._tails.clear()
             whole = self._redactor.record(record._replace(run=self.run, task=record.task or self._task))
             tail = self._tails[key] = json.dumps(shared_fields(whole), separators=(",", ":"))[1:]
-        target = json.dumps(self._redactor.text(record.target))
-        return (
-            f'{{"v":{VERSION},"time":"{timestamp(when)}","target":{target},"count":{count},{tail}\n'.encode()
-        )
+        head, redacted = f'{{"v":{VERSION},"time":"{timestamp(when)}","target":', self._redactor.text
+        lines = [f'{head}{json.dumps(redacted(target))},"count":{n},{tail}\n' for target, n in counts.items()]
+        return "".join(lines).encode()
 
     def _append(self, record: Record, count: int, when: float) -> bool:
-        line = self._encode(record, count, when)
+        return self._append_each(record, {record.target: count}, when)
+
+    def _append_each(self, record: Record, counts: Mapping[str, int], when: float) -> bool:
+        line = self._encode(record, counts, when)
         if record.decision == "deny" and self._mirror and self._mirror.size < MIRROR_ROOM:
             with contextlib.suppress(OSError):
                 self._mirror.append(line)
@@ -218,7 +234,7 @@ class RunLog:
                 return True
         except OSError as error:
             self.failure = error.strerror or str(error)
-        self.lost += count
+        self.lost += sum(counts.values())
         return False
 
 

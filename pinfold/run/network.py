@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import select
 import socket
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -33,9 +34,11 @@ class Network:
             self._reporter,
             upstream=session.outlet.upstream,
             inspection=session.outlet.inspection,
+            catch_up=self._catch_up,
             token=session.wall.proxy_token,
             only_announced=session.wall.shares_loopback and session.wall.network is not None,
         )
+        self._news = select.poll()
         every = (*exposed, *(listener for group in self._listeners for listener in group))
         self._own_ports = {listener.getsockname()[1] for listener in every}
         self._awaiting_socket: collections.deque[asyncio.Future[list[int]]] = collections.deque()
@@ -48,18 +51,26 @@ class Network:
             tasks.create_task(self._egress.serve(*self._listeners))
             await asyncio.sleep(0)  # Egress must know its own ports before the first announcement.
             if gate := self._session.wall.network:
-                loop.add_reader(gate.fileno(), self._hear_gate, gate)
+                self._news.register(gate, select.POLLIN)
+                loop.add_reader(gate.fileno(), self._catch_up)
                 for listener in self._exposed:
                     tasks.create_task(self._publish(listener, gate, tasks))
+
+    def _catch_up(self) -> None:
+        while self._session.wall.network and self._news.poll(0):
+            self._hear_gate(self._session.wall.network)
 
     def _hear_gate(self, gate: Channel) -> None:
         try:
             message, descriptors = gate.receive()
             if isinstance(message, Connecting):
-                gate.send(Routed(message.number, self._route(message).value))
+                route = self._route(message)
+                if message.number:
+                    gate.send(Routed(message.number, route.value))
             else:
                 self._awaiting_socket.popleft().set_result(descriptors)
         except (EOFError, ConnectionError):
+            self._news.unregister(gate)
             asyncio.get_running_loop().remove_reader(gate.fileno())
 
     def _route(self, call: Connecting) -> Route:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from fsguard.events import Event
 from fsguard.wall import Asked, Command, Decided, Exited, NotStarted, Started, Stopped
 from fsguard.wall import Session as ProcessSession
 from pinfold import places
@@ -162,7 +163,7 @@ class Session:
                 report = self.wall.receive()
                 if isinstance(report, Decided):
                     for event in report.events:
-                        self.record(self.recorder.of_event(event))
+                        self._record_event(event)
                 elif isinstance(report, Asked):
                     self._ask(report)
                 else:
@@ -212,7 +213,7 @@ class Session:
         if self._control:
             self._control.close()
         for event in self.wall.close():
-            self.record(self.recorder.of_event(event))
+            self._record_event(event)
         if self._limiter:
             self._limiter.close()
             self.problems += self._limiter.remarks
@@ -220,6 +221,12 @@ class Session:
         self.problems += self.broker.problems
         if self._exports:
             self.problems += self._exports.close()
+
+    def _record_event(self, event: Event) -> None:
+        if event.further:
+            self.log.write_each(self.recorder.of_event(event), (event.target, *event.further))
+        else:
+            self.record(self.recorder.of_event(event))
 
     def _start_watchers(self, environ: Mapping[str, str]) -> None:
         if urls := self.settings.collectors:

@@ -69,7 +69,20 @@ def timed(*command: str, output: str = "", start: str = "") -> Callable[[Contend
 
 
 SEARCH = timed("rg", "--count", "the|hold", "tree")
-PIP = ("python", "-m", "pip", "install", "--quiet", "--no-index", "--find-links", "wheels", "--target", "out")
+PIP = (
+    "python",
+    "-m",
+    "pip",
+    "install",
+    "--quiet",
+    "--no-index",
+    "--find-links",
+    "wheels",
+    "--ignore-installed",
+    "--no-warn-script-location",
+    "--prefix",
+    "out",
+)
 NPM = ("npm", "ci", "--silent", "--offline", "--no-audit", "--cache", "npm-cache", "--prefix", "out")
 ROWS = (
     Row("`run -- true`", "ms", ("srt", "pinfold", "no namespaces"), 15, start_up),

@@ -43,6 +43,8 @@ WITHOUT_NAMESPACES = (
 def nginx(root: Path) -> Iterator[None]:
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     subprocess.run(["ip", "address", "add", f"{ADDRESS}/32", "dev", "lo"], check=True)
+    # Else each contender would search for a port among those that the last has left in TIME_WAIT.
+    Path("/proc/sys/net/ipv4/tcp_max_tw_buckets").write_text("0")
     (config := root / "nginx.conf").write_text(NGINX.format(root=root, address=ADDRESS, port=PORT))
     with subprocess.Popen(["nginx", "-e", "stderr", "-c", config]) as server:
         try:

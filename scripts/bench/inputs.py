@@ -53,7 +53,9 @@ def make(workspace: Path) -> None:
     run(sys.executable, "-m", "pip", "download", "--quiet", "--dest", workspace / "wheels", *WHEELS)
     npm.mkdir()
     (npm / "package.json").write_text("{}")
-    run("npm", "install", "--no-audit", "--cache", workspace / "npm-cache", *NPM_PACKAGES, cwd=npm)
+    # With each package's address in the lock file, `npm ci` needs nothing but the cache.
+    flags = ("--no-audit", "--omit-lockfile-registry-resolved=false", "--cache", workspace / "npm-cache")
+    run("npm", "install", *flags, *NPM_PACKAGES, cwd=npm)
     (site := workspace.parent / "site").mkdir()
     (site / "small").write_text("small\n")
     with (site / "bulk").open("wb") as bulk:

@@ -17,7 +17,7 @@ OFFLINE = ("--no-index", "--no-deps", "--no-build-isolation", "--disable-pip-ver
 def source(box):
     folder = box.mkdir(box.outside / "source")
     for name in PACKAGES:
-        shutil.copytree(CHECKOUT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(CHECKOUT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", "*.so"))
     for file in CHECKOUT.iterdir():
         if file.is_file() and file.name != ".git":
             shutil.copy(file, folder)
@@ -41,7 +41,7 @@ def from_the_folder(box, source, need):
 def from_a_wheel(box, source, need):
     # `build` makes the wheel from a source distribution, so that is put to the test too.
     box.native(sys.executable, "-m", "build", "--no-isolation", "--skip-dependency-check", cwd=source).ok()
-    [wheel] = source.glob("dist/*-py3-none-any.whl")
+    [wheel] = source.glob("dist/*.whl")
     return wheel
 
 

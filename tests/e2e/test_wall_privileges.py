@@ -188,6 +188,13 @@ def test_a_process_outside_cannot_be_signalled(any_box):
     assert (neighbour.communicate("still\n")[0], neighbour.returncode) == ("still\n", 0)
 
 
+def test_the_callers_session_cannot_be_reniced(box):
+    if not Path("/proc/self/autogroup").exists():
+        pytest.skip("this kernel has no autogroups")
+    tries = {name: f"open('/proc/self/{name}', 'w')" for name in ("autogroup", "oom_score_adj")}
+    assert box.attempt(tries) == {"autogroup": "EACCES", "oom_score_adj": "ok"}
+
+
 def test_a_signal_to_the_own_process_group_stays_inside(any_box):
     """A script that starts pinfold shares its process group, which a PID namespace does not separate."""
     command = any_box.command("sh", "-c", "trap 'echo inside' USR1; kill -USR1 0; echo sent")

@@ -80,6 +80,9 @@ class BareRulings(Rulings):
     def adopt(self, policy: Policy) -> None:
         super().adopt(policy._replace(files=BareFiles(policy.files, self._scratch, self._other_procs)))
 
+    def special_paths(self) -> tuple[bytes, ...]:
+        return *super().special_paths(), *self._other_procs, *_NAME_SERVICE
+
     def adopt_terminal(self, master: int) -> None:
         for key in [key for key, held in self._terminals.items() if not os.fstat(held).st_nlink]:
             os.close(self._terminals.pop(key))

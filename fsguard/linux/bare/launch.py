@@ -49,8 +49,7 @@ def _assemble(
 ) -> parts.Parts:
     rulings = BareRulings(plan.policy, plan.layout, Chains(reaper), scratch, plan.terminal)
     resolver = BareResolver(reaper, rulings, scratch)
-    port = listeners.direct[0].getsockname()[1]
-    made = parts.around(resolver, rulings, BareOpening, BareSockets, network, port)
+    made = parts.around(resolver, rulings, BareOpening, BareSockets, network, listeners)
     sockets, custody = made.sockets, None if plan.features.copies_descriptors else Custody(reaper)
     assert isinstance(sockets, BareSockets)
     sockets.share_network(listeners, custody)

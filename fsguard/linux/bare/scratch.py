@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fsguard import globs
 from fsguard.linux import mounts
-from fsguard.linux.bare.removal import remove_tree
+from fsguard.removal import remove_tree
 from fsguard.wall import WallError
 
 _PREFIX = b"pinfold-"

@@ -26,7 +26,7 @@ class BareWall(LinuxWall):
         self._layout = layout.plan(policy)._replace(reads="held", bounds_opens=False)
         plan = Plan(policy, self._layout, features, os.fsencode(terminal) if terminal else None)
         work = functools.partial(launch.be_gate, plan, self._scratch)
-        super().__init__(features, work, self._scratch.published, self._scratch.temp)
+        super().__init__(policy, features, work, self._scratch.published, self._scratch.temp)
         self.environment |= self._scratch.variables()
 
     def close(self) -> list[Event]:

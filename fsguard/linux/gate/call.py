@@ -6,7 +6,7 @@ import errno
 import os
 import struct
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fsguard.linux import kernel
 from fsguard.linux._abi import ffi
@@ -25,7 +25,7 @@ _CHOSEN_NUMBER, _AND_SEND = 1, 2
 _NOTIFICATION = struct.Struct("QIIiIQ6Q")
 _RESPONSE = struct.Struct("QqiI")
 _ADDITION = struct.Struct("QIIII")
-_NAMES = {number: name for name, number in kernel.ARCHITECTURE.numbers.items()}
+NAMES = {number: name for name, number in kernel.ARCHITECTURE.numbers.items()}
 
 PAGE = 4096
 PATH_MAX = 4096
@@ -80,8 +80,11 @@ class Listener:
         notification = ffi.new("char[80]")
         if libc.ioctl(self.descriptor, _RECEIVE, notification) < 0:
             return None
+        return self.call_in(notification)
+
+    def call_in(self, notification: Any) -> "Call":
         number, thread, _, syscall, _, _, *arguments = _NOTIFICATION.unpack(ffi.buffer(notification))
-        return Call(self, number, thread, _NAMES[syscall], arguments)
+        return Call(self, number, thread, NAMES[syscall], arguments)
 
     def read(self, thread: int, address: int, size: int) -> bytes:
         buffer = self._page if size <= PAGE else ffi.new("char[]", size)
@@ -95,7 +98,17 @@ class Listener:
 
 
 class Call:
-    __slots__ = ("arguments", "copies", "granted", "listener", "name", "number", "refused", "thread")
+    __slots__ = (
+        "allowed",
+        "arguments",
+        "copies",
+        "granted",
+        "listener",
+        "name",
+        "number",
+        "refused",
+        "thread",
+    )
 
     def __init__(self, listener: Listener, number: int, thread: int, name: str, arguments: list[int]):
         self.listener = listener
@@ -106,6 +119,8 @@ class Call:
         # A call that waited for an answer is decided again, on the same copies, with what was granted.
         self.copies: dict[tuple[int, int], bytes] = {}
         self.granted: tuple[tuple[str, bytes], ...] = ()
+        # The first access that the policy allowed it, and to which path.
+        self.allowed: tuple[str, bytes] | None = None
         # When it was answered with EACCES, by the monotonic clock.
         self.refused = 0.0
 

@@ -112,7 +112,7 @@ class Entries:
                 fail(errno.ENOTDIR if flags else errno.EISDIR)
             verdict = self._check_departure(call, place) if fitting else None
             kernel.syscall("unlinkat", place.descriptor, place.entry, flags)
-            self._forget(place.status)
+            self.forget(place.status)
             return self._done(call, place, verdict) if verdict else 0
 
     def rename(
@@ -144,7 +144,7 @@ class Entries:
                     "renameat2", source.descriptor, source.entry, place.descriptor, place.entry, flags
                 )
                 if place.status and not flags and place.path != source.path:
-                    self._forget(place.status)
+                    self.forget(place.status)
             self._done(call, source, departure)
             return self._done(call, place, arrival)
 
@@ -188,7 +188,7 @@ class Entries:
                 rulings.refuse(call, "read" if found[0] == "read" else "write", found[1], found[2])
         return departure, arrival
 
-    def _forget(self, removed: os.stat_result) -> None:
+    def forget(self, removed: os.stat_result) -> None:
         self._links.unlinked(removed)
         self._vetted.unlinked(removed)
 

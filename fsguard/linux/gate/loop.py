@@ -2,15 +2,18 @@
 
 import errno
 import fcntl
+import functools
 import os
-import select
 import socket
 import time
+from collections.abc import Callable
 
 from fsguard.channel import Channel
 from fsguard.events import Event, EventKind
 from fsguard.linux.features import Features
 from fsguard.linux.gate.call import Call, Listener, Outcome, Reply
+from fsguard.linux.gate.core import CoreIntake
+from fsguard.linux.gate.intake import Intake
 from fsguard.linux.gate.parts import Parts
 from fsguard.linux.gate.replays import Replays
 from fsguard.linux.gate.resolver import identity
@@ -45,35 +48,34 @@ def _access_modes(streams: list[int]) -> dict[tuple[int, int], int]:
 
 class Gate:
     def __init__(self, parts: Parts, features: Features, channels: Channels) -> None:
-        self._resolver, self._rulings, self._sockets, self._waits, self._chores, self._handlers = parts
+        self._resolver, self._rulings, _, self._sockets, self._waits, self._chores, self._handlers = parts
         self._features = features
         self._channels = channels
         self._replays = Replays()
-        self._poller = select.poll()
-        self._listeners: dict[int, Listener] = {}
+        self._readers: dict[int, Callable[[], None]] = {
+            channels.supervisor.fileno(): self._hear_supervisor,
+            channels.network.fileno(): self._hear_network,
+            channels.reaper.fileno(): self._hear_reaper,
+        }
+        self._intake = (
+            CoreIntake(self._readers, features.core, parts) if features.core else Intake(self._readers)
+        )
         self._spawned: dict[int, tuple[str, dict[tuple[int, int], int]]] = {}
         self._starting: dict[int, bytes] = {}
         self._open = True
 
     def serve(self) -> list[Event]:
         """Until the supervisor closes the sandbox. Raises EOFError if it, or the reaper, dies."""
-        readers = {
-            self._channels.supervisor.fileno(): self._hear_supervisor,
-            self._channels.network.fileno(): self._hear_network,
-            self._channels.reaper.fileno(): self._hear_reaper,
-        }
-        for descriptor in readers:
-            self._poller.register(descriptor, select.POLLIN)
         next_tick = 0.0
         while self._open:
             busy = self._rulings.events or any(self._chores)
-            for descriptor, happened in self._poller.poll(_TICK_SECONDS * 1000 if busy else None):
-                if descriptor in readers:
-                    readers[descriptor]()
-                elif not happened & select.POLLIN:
-                    self._retire(descriptor, happened)
-                elif call := self._listeners[descriptor].receive():
-                    self._finish(call, self._decide(call))
+            calls, ready = self._intake.wait(int(_TICK_SECONDS * 1000) if busy else -1)
+            for call in calls:
+                outcome = self._decide(call)
+                self._intake.learn(call)
+                self._finish(call, outcome)
+            for descriptor in ready:
+                self._readers.get(descriptor, functools.partial(self._retire, descriptor))()
             if busy and time.monotonic() > next_tick:
                 self._report()
                 for chore in filter(None, self._chores):
@@ -114,12 +116,10 @@ class Gate:
             self._channels.supervisor.send(Decided(self._rulings.events))
             self._rulings.events, self._rulings.urgent = [], False
 
-    def _retire(self, descriptor: int, happened: int) -> None:
+    def _retire(self, descriptor: int) -> None:
         """A listener hangs up when the last process under its filter has gone."""
-        if happened & select.POLLHUP:
-            self._poller.unregister(descriptor)
-            self._listeners.pop(descriptor).descriptor = -1
-            os.close(descriptor)
+        self._intake.remove(descriptor).descriptor = -1
+        os.close(descriptor)
 
     def _hear_supervisor(self) -> None:
         message, streams = self._channels.supervisor.receive()
@@ -132,6 +132,7 @@ class Gate:
                 self._finish(call, self._decide(call))
         elif isinstance(message, Policy):
             self._rulings.adopt(message)
+            self._intake.forget()
         elif isinstance(message, Close):
             self._open = False
         for stream in streams:
@@ -154,10 +155,7 @@ class Gate:
             self._starting[message.number] = b"%d" % message.pid
             self._resolver.shielded.add(self._starting[message.number])
             task, streams = self._spawned[message.number]
-            self._listeners[descriptors[0]] = Listener(
-                descriptors[0], message.number, task, streams, self._features
-            )
-            self._poller.register(descriptors[0], select.POLLIN)
+            self._intake.add(Listener(descriptors[0], message.number, task, streams, self._features))
             return
         if isinstance(message, Started | NotStarted):
             self._resolver.shielded.discard(self._starting.pop(message.number, b""))

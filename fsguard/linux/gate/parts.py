@@ -16,6 +16,7 @@ from fsguard.linux.gate.sockets import Sockets
 from fsguard.linux.gate.waits import Waits
 from fsguard.linux.layout import Layout
 from fsguard.policy import Policy
+from fsguard.wall import Listeners
 
 
 class Chore(Protocol):
@@ -28,6 +29,7 @@ class Chore(Protocol):
 class Parts(NamedTuple):
     resolver: Resolver
     rulings: Rulings
+    entries: Entries
     sockets: Sockets
     waits: Waits
     chores: tuple[Chore, ...]
@@ -40,12 +42,12 @@ def around(
     opening: type[Opening],
     socket_calls: type[Sockets],
     network: Channel,
-    port: int,
+    listeners: Listeners,
 ) -> Parts:
     """The first four are what differs between the walls."""
     waits, vetted, links = Waits(), VettedFiles(resolver, rulings), SharedLinks(resolver)
     entries = Entries(resolver, rulings, vetted, links)
-    sockets = socket_calls(resolver, rulings, entries, waits, network, port)
+    sockets = socket_calls(resolver, rulings, entries, waits, network, listeners)
     table = {
         **handlers.for_opening(opening(resolver, rulings, vetted, links, waits), vetted),
         **handlers.for_entries(entries),
@@ -53,10 +55,10 @@ def around(
         **handlers.for_programs(Programs(resolver, rulings)),
         **handlers.for_sockets(sockets),
     }
-    return Parts(resolver, rulings, sockets, waits, (waits,), table)
+    return Parts(resolver, rulings, entries, sockets, waits, (waits,), table)
 
 
-def assemble(policy: Policy, layout: Layout, reaper: int, network: Channel, port: int) -> Parts:
-    """`reaper` is that process's id, and `port` that of the listener for direct connections."""
+def assemble(policy: Policy, layout: Layout, reaper: int, network: Channel, listeners: Listeners) -> Parts:
+    """`reaper` is that process's id."""
     resolver, rulings = Resolver(), Rulings(policy, layout, Chains(reaper))
-    return around(resolver, rulings, Opening, Sockets, network, port)
+    return around(resolver, rulings, Opening, Sockets, network, listeners)

@@ -4,7 +4,6 @@ Where programs may lie, in strict mode, is held by Landlock as well.
 """
 
 import errno
-import hashlib
 import os
 import stat
 import struct
@@ -56,6 +55,8 @@ class _Inspector:
             return b""
 
     def digest(self, real_path: bytes) -> str | None:
+        import hashlib  # Slow, and few policies need it.
+
         try:
             with open(self._open(real_path), "rb") as file:
                 return hashlib.file_digest(file, "sha256").hexdigest()

@@ -44,12 +44,17 @@ class Rulings:
     def adopt(self, policy: Policy) -> None:
         self.policy = policy
 
+    def special_paths(self) -> tuple[bytes, ...]:
+        """Where the gate does more than the path rules say."""
+        return b"/dev", b"/proc", b"/sys"
+
     def on_write(self, place: Place, is_folder: bool = False) -> Verdict:
         path = place.path
         if place.foreign:
             return _FOREIGN
         if not path or process_in(path):
-            return PRIVATE
+            # `autogroup` sets the priority of the whole session, which may be the caller's.
+            return _SYSTEM if path.endswith(b"/autogroup") else PRIVATE
         if path.startswith((b"/dev/", b"/proc/", b"/sys/")) and not globs.within(path, b"/dev/shm"):
             return PRIVATE if path.startswith(b"/dev/pts/") else _SYSTEM
         if LANDING_PREFIX in path:
@@ -65,7 +70,10 @@ class Rulings:
         self, call: Call, kind: EventKind, path: bytes, verdict: Verdict, arguments: tuple[str, ...] = ()
     ) -> None:
         """Returns only if the call may go on."""
-        if verdict.action == "allow" or (verdict.action == "ask" and (kind, path) in call.granted):
+        if verdict.action == "allow":
+            call.allowed = call.allowed or (kind, path)
+            return
+        if verdict.action == "ask" and (kind, path) in call.granted:
             return
         if verdict.action == "ask":
             raise QuestionNeededError(self._event(call, kind, path, verdict, arguments), (kind, path))

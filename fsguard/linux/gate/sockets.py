@@ -21,7 +21,7 @@ from fsguard.linux.gate.waits import Waits
 from fsguard.linux.kernel import AT_FDCWD, fail
 from fsguard.linux.mounts import RESOLVER
 from fsguard.verdict import Verdict
-from fsguard.wall import Connecting, Routed
+from fsguard.wall import Connecting, Listeners, Routed
 
 _SO_NETNS_COOKIE = 71
 INTERNET = (socket.AF_INET, socket.AF_INET6)
@@ -73,14 +73,15 @@ class Sockets:
         entries: Entries,
         waits: Waits,
         network: Channel,
-        port: int,
+        listeners: Listeners,
     ) -> None:
         self._resolver = resolver
         self._rulings = rulings
         self._entries = entries
         self._waits = waits
         self._network = network
-        self._direct_port = port
+        self._proxy = listeners.proxy[0].getsockname()
+        self._direct_port = listeners.direct[0].getsockname()[1]
         with socket.socket() as own:
             self._own_network = _network_of(own)
         self._routing: dict[int, tuple[Call, socket.socket, bytes]] = {}
@@ -99,9 +100,12 @@ class Sockets:
             destination = addresses.destination(address)
             if not (connection.family in INTERNET and destination and connection.type in PROTOCOLS):
                 return self._connect(call, connection, address)
-            self._count += 1
             source = (PROTOCOLS[connection.type], _source_port(connection))
             chain = self._rulings.chains.of(call.thread)
+            if destination == self._proxy and source[0] == "tcp":
+                self._network.send(Connecting(0, *source, *destination, chain, call.listener.task, True))
+                return self._connect(call, connection, address)
+            self._count += 1
             served = self._is_served(source[0], *destination)
             self._network.send(
                 Connecting(self._count, *source, *destination, chain, call.listener.task, served)
@@ -201,6 +205,8 @@ class Sockets:
     def _connect(self, call: Call, connection: socket.socket, address: bytes, *owned: int) -> Outcome:
         """`owned` descriptors are closed once the connection is made."""
         if os.get_blocking(connection.fileno()) and connection.type != socket.SOCK_DGRAM:
+            if connection.family in INTERNET and self._connect_at_once(connection.fileno(), address):
+                return 0
             held = os.dup(connection.fileno())
             return self._waits.perform(call, lambda: self._connect_now(held, address), [held, *owned])
         try:
@@ -208,6 +214,20 @@ class Sockets:
         finally:
             for descriptor in owned:
                 os.close(descriptor)
+
+    def _connect_at_once(self, descriptor: int, address: bytes) -> bool:
+        """On loopback the handshake is over when the first `connect` returns, and the second says so.
+
+        That spares a blocking call its thread, unless the listener's queue is full.
+        """
+        os.set_blocking(descriptor, False)
+        try:
+            for _ in range(2):
+                with contextlib.suppress(BlockingIOError):
+                    return self._connect_now(descriptor, address) == 0
+            return False
+        finally:
+            os.set_blocking(descriptor, True)
 
     def _connect_now(self, descriptor: int, address: bytes) -> int:
         return kernel.syscall("connect", descriptor, address, len(address))

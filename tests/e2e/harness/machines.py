@@ -53,8 +53,8 @@ def refuse_calls(names):
 def play_kernel(release, landlock):
     from fsguard.linux import features
 
-    real = features.probe
-    features.probe = lambda: features.features_of(release, landlock, copies=real().copies_descriptors)
+    real = features.probe()
+    features.probe = lambda: features.features_of(release, landlock, True, real.copies_descriptors, real.core)
 
 
 def become(machine):

@@ -1,0 +1,61 @@
+"""Once the gate has seen a folder, its compiled core serves the calls there. Nothing may differ then."""
+
+import os
+
+import pytest
+
+from tests.e2e.harness.conversation import Conversation
+
+pytestmark = [pytest.mark.linux, pytest.mark.machines("plain", "docker")]
+
+
+@pytest.mark.promise(7)
+def test_each_changed_file_is_logged_under_its_own_process(box):
+    names = {program: [f"{program}-{number}" for number in range(300)] for program in ("touch", "mkdir")}
+    box.shell(f"touch {' '.join(names['touch'])} & mkdir {' '.join(names['mkdir'])}; wait").ok()
+    logged = {(each["process"][0]["arguments"][0], each["target"]) for each in box.records(kind="write")}
+    assert logged == {(program, str(box.path(name))) for program in names for name in names[program]}
+
+
+def test_a_new_umask_applies_to_the_very_next_file(box):
+    script = """
+        import os
+        for number in range(200):
+            os.umask(mask := (0o077, 0o022, 0o027)[number % 3])
+            os.close(os.open(str(number), os.O_WRONLY | os.O_CREAT, 0o666))
+            assert os.stat(str(number)).st_mode & 0o777 == 0o666 & ~mask
+    """
+    assert box.python(script).ok() == "" and len(os.listdir(box.workspace)) == 200
+
+
+@pytest.mark.promise(2)
+def test_a_denial_that_is_added_during_a_run_holds_in_a_folder_that_was_plain(box):
+    box.policy()
+    box.mkdir("docs")
+    shell = Conversation(box)
+    assert shell.run("touch docs/a docs/b docs/c")[0] == 0
+    box.policy(filesystem={"deny_write": ["docs/d"]})
+    box.pinfold("allow", "ok.test").ok()
+    assert shell.run("touch docs/e docs/f docs/d")[0] != 0
+    assert sorted(os.listdir(box.path("docs"))) == ["a", "b", "c", "e", "f"]
+
+
+@pytest.mark.promise(2)
+def test_links_and_shared_files_in_a_plain_folder_are_still_judged(box):
+    original, key = box.write(box.outside / "store", "shared"), box.write("keys/a.pem", "dummy")
+    os.link(original, box.path("linked"))
+    box.symlink("door", box.outside)
+    box.symlink("alias", key)
+    box.configure(filesystem={"deny_read": ["*.pem"]})
+    tries = {
+        "warm": "[open(name, 'w+') for name in 'abc']",
+        "linked": "os.chmod('linked', 0o600); open('linked', 'w')",
+        "door": "open('door/new', 'w')",
+        "door's folder": "os.mkdir('door/new')",
+        "alias": "open('alias')",
+        "alias's mode": "os.chmod('alias', 0o666)",
+        "dots": "open('keys/../keys/a.pem')",
+        "into a rule": "os.rename('a', 'a.pem')",
+    }
+    assert box.attempt(tries) == dict.fromkeys(tries, "EACCES") | {"warm": "ok", "linked": "ok"}
+    assert (original.read_text(), original.stat().st_mode & 0o777) == ("shared", 0o644)
