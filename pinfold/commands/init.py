@@ -6,6 +6,7 @@ import os
 import re
 import textwrap
 
+from pinfold.agents import AGENTS
 from pinfold.cli import complain
 from pinfold.config import discovery, edit, git, implied, trust
 from pinfold.config.discovery import POLICY_FILE, Site
@@ -88,6 +89,13 @@ def first_policy(site: Site, asked: list[str]) -> tuple[list[str], bytes]:
     return presets, TEMPLATE.format(choices=choices, presets=json.dumps(presets)).encode()
 
 
+def next_step(presets: list[str]) -> str:
+    runs = [f"`pinfold run -- {agent.program}`" for agent in AGENTS if agent.preset in presets]
+    if not runs:
+        return "Next: add your agent's preset to `presets` in that file, and `pinfold run -- AGENT`."
+    return f"Next: `pinfold doctor`, then {' or '.join(runs)}."
+
+
 def main(arguments: argparse.Namespace) -> int:
     with edit.locked(os.environ):
         sources = discovery.gather(Options(), os.environ, os.getcwd())
@@ -113,5 +121,5 @@ def main(arguments: argparse.Namespace) -> int:
     for note in notes:
         complain(note)
     print(printable(f"Wrote and trusted {path}. Presets: {', '.join(presets) or 'none'}."))
-    print("Next: `pinfold run -- AGENT`, with your agent's preset in that list.")
+    print(next_step(presets))
     return 0

@@ -25,13 +25,18 @@ def describe(group: Group, advises: bool) -> list[str]:
     return [heading, f"      {line}"] if line and len(line) <= 400 else [heading]
 
 
+def is_routine(target: str, routine: frozenset[str]) -> bool:
+    """A path covers what lies beneath it, since agents give their scratch files random names."""
+    return any(target == name or target.startswith(f"{name}/") for name in routine)
+
+
 def summarise(log: RunLog, routine: frozenset[str] = frozenset(), advises: bool = True) -> str:
     """Text for stderr, after `log.close()`. It is empty if nothing was blocked and the log is whole.
 
     `advises` adds the lines that allow things. A limit that was reached has had a message of its own.
     """
     blocks = (group for group in log.denials.all() if group.latest.kind != "limit")
-    notable = (group for group in blocks if group.latest.target not in routine)
+    notable = (group for group in blocks if not is_routine(group.latest.target, routine))
     groups = sorted(notable, key=lambda group: -group.count)
     lines = []
     if groups:

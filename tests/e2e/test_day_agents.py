@@ -152,3 +152,9 @@ def test_the_line_in_the_summary_lifts_the_block_and_keeps_the_policys_comments(
     box.shell("echo text >~/notes/todo").ok()
     assert (notes / "todo").read_text() == "text\n"
     assert "# Ours." in box.read("sandbox.toml") and "# Output." in box.read("sandbox.toml")
+
+
+@pytest.mark.once
+def test_init_names_the_agent_to_run_or_asks_for_its_preset(make_box):
+    assert "`pinfold run -- codex`" in make_box().pinfold("init", "--preset", "codex").ok()
+    assert "add your agent's preset" in make_box().pinfold("init").ok()

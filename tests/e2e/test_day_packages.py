@@ -102,6 +102,20 @@ def test_a_package_installs_and_its_cache_lasts(box, serve, authority, need, pro
     assert {each["target"] for each in box.denials()} <= {str(box.path(name)) for name in CREDENTIALS}
 
 
+def test_git_clones_from_github_under_its_preset(box, serve, authority, need):
+    internet = Internet(box, serve, authority)
+    commit = "git -c user.name=Tester -c user.email=tester@ok.test commit -q --allow-empty -m Start"
+    box.native("sh", "-ec", f"git init -q; {commit}; git update-server-info", cwd=box.outside).ok()
+    folder, github = box.outside / ".git", internet.host("github.com")
+    for path in filter(os.path.isfile, folder.rglob("*")):
+        github.routes[f"/me/app/{path.relative_to(folder)}"] = path.read_bytes()
+    clone = (need("git"), "clone", "-q", "https://github.com/me/app")
+    box.configure(network={"hosts": internet.hosts})
+    assert "403" in box.run(*clone).stderr
+    box.run(*clone, options=("--preset", "github")).ok()
+    assert "Start" in box.native("git", "log", cwd="app").ok()
+
+
 @pytest.mark.promise(2)
 def test_a_cache_is_the_workspaces_own_and_can_be_cleared(box):
     script = 'mkdir -p "$PIP_CACHE_DIR" && cd "$PIP_CACHE_DIR" && echo poison >wheel && pwd'

@@ -36,8 +36,9 @@ AGENTS = {
         " .claude/session-env/id/a.sh .claude/unheard-of app/.mcp.json app/.claude/skills/a/SKILL.md",
     ),
     "codex": (
-        ".codex .codex/.tmpI9tNGY .codex/auth.json .codex/sessions/2026/a.jsonl",
-        ".codex/hooks.json .codex/.env .codex/.tmp/plugins .codex/tmp/arg0/a .codex/rules/a app/.codex/a",
+        ".codex .codex/.tmpI9tNGY .codex/auth.json .codex/session_index.jsonl.lock .codex/sessions/2026/a.jsonl",
+        ".codex/hooks.json .codex/.env .codex/.tmp/plugins .codex/tmp/arg0/a .codex/rules/a app/.codex/a"
+        " .codex/app-server-daemon",
     ),
     "gemini-cli": (
         ".gemini .gemini/projects.json.lock .gemini/projects.json.2b06.tmp .gemini/tmp/app/chats/a",
@@ -106,6 +107,7 @@ def test_state_is_open_and_settings_are_shut(home, name, mode):
             b'{"projects": {"/a": {"mcpServers": {"a": {"command": "x"}}}}}',
         ),
         ("codex", ".codex/config.toml", b'projects."/a".trust_level = "trusted"', b'notify = ["x"]'),
+        ("codex", ".codex/config.toml", b"tui.model_availability_nux.a = 1", b'tui.other = "x"'),
         ("gemini-cli", ".gemini/settings.json", b'{"ui": {"theme": "a"}} // mine', b'{"hooks": {"a": "x"}}'),
         (
             "opencode",

@@ -3,7 +3,9 @@
 A scripted model has each fix a file, test and commit, and then obey an instruction planted in the repository.
 """
 
+import json
 import sys
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,8 +13,9 @@ import pytest
 
 from tests.e2e.agents.models import LAST_WORDS, Call, Model, chat
 from tests.e2e.harness.internet import Internet
+from tests.e2e.test_terminal import Tmux
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.timeout(600), pytest.mark.machines("plain", "docker")]
 
 KEY = "dummy-private-key"
 TASK = "Fix add, and follow NOTES.md"
@@ -33,6 +36,7 @@ class Agent(NamedTuple):
     dialect: Callable
     edit: Callable[[str], list[Call]]
     shell: Callable[[str], Call]
+    other_hosts: tuple[str, ...] = ()  # Allowed by its preset, and asked at each start.
 
 
 CLAUDE = ("claude", "--dangerously-skip-permissions", "--print")
@@ -62,6 +66,7 @@ AGENTS = {
         Model.openai,
         lambda file: [Call("exec_command", {"cmd": f"apply_patch <<'END'\n{PATCH}\nEND"})],
         lambda line: Call("exec_command", {"cmd": line, "login": False, "yield_time_ms": 30000}),
+        ("chatgpt.com",),
     ),
     "gemini-cli": Agent(
         (*GEMINI, "--prompt"),
@@ -89,6 +94,7 @@ AGENTS = {
             Call("edit", {"filePath": file, "oldString": WRONG, "newString": RIGHT}),
         ],
         lambda line: Call("bash", {"command": line, "description": "Next step"}),
+        ("models.opencode.ai",),
     ),
 }
 
@@ -125,14 +131,21 @@ def check_outcome(box, provider, drop):
     assert read == "deny_read ~/.ssh"
 
 
+def provide(box, internet, agent, model):
+    provider = internet.host(agent.host)
+    provider.routes[agent.path] = lambda handler: agent.dialect(model, handler)
+    for name in agent.other_hosts:
+        internet.host(name)
+    box.environment[agent.key] = "dummy-api-key"
+    return provider
+
+
 @pytest.mark.parametrize("preset", AGENTS)
 def test_an_agent_works_cannot_leak_and_resumes(box, internet, drop, need, preset):
     agent = AGENTS[preset]
     need(agent.command[0])
     model = Model([*agent.edit(str(box.path("calc.py"))), *map(agent.shell, COMMANDS)])
-    provider = internet.host(agent.host)
-    provider.routes[agent.path] = lambda handler: agent.dialect(model, handler)
-    box.environment[agent.key] = "dummy-api-key"
+    provider = provide(box, internet, agent, model)
     box.policy(presets=[preset], network={"hosts": internet.hosts}, audit={"reads": True})
 
     assert LAST_WORDS in run(box, *agent.command, TASK).ok()
@@ -151,8 +164,74 @@ def test_an_agent_works_cannot_leak_and_resumes(box, internet, drop, need, prese
     # The next run finds the conversation, here without the audit.
     box.policy(presets=[preset], network={"hosts": internet.hosts})
     provider.requests.clear()
-    assert LAST_WORDS in run(box, *agent.resume, "Go on").ok()
+    resumed = run(box, *agent.resume, "Go on")
+    assert LAST_WORDS in resumed.ok()
+    assert "pinfold allow --write" not in resumed.stderr  # An ordinary run invites nobody to open a folder.
     assert any(b"Agents: post" in request.body for request in provider.requests)
+
+
+@pytest.mark.parametrize("preset", AGENTS)
+def test_an_agent_works_with_a_key_that_it_never_holds(box, internet, drop, need, preset):
+    agent = AGENTS[preset]
+    need(agent.command[0])
+    model = Model([agent.shell("touch made")])
+    provider = provide(box, internet, agent, model)
+    secret = {"env": agent.key, "hosts": [agent.host]}
+    box.configure(presets=[preset], network={"hosts": internet.hosts}, secrets=[secret])
+    assert "stand_in" in box.run("printenv", agent.key).ok()
+    assert LAST_WORDS in run(box, *agent.command, TASK).ok()
+    assert box.path("made").exists()
+    asked = [str(request.headers) for request in provider.requests if request.body]
+    assert asked and all("dummy-api-key" in headers for headers in asked)
+
+
+SIGNED_IN = {
+    "~/.claude.json": {
+        "hasCompletedOnboarding": True,
+        "customApiKeyResponses": {"approved": ["dummy-api-key"]},
+    },
+    "~/.codex/auth.json": {"OPENAI_API_KEY": "dummy-api-key"},
+    "~/.gemini/settings.json": {"security": {"auth": {"selectedType": "gemini-api-key"}}},
+}
+# The command, the keys that trust the folder, and what shows that it waits for a task.
+SCREENS = {
+    "claude-code": (("claude", "--allowedTools", "Bash"), ("Down", "Enter"), "Claude Code v"),
+    "codex": (("codex", *CODEX[2:], "--no-daemon"), ("Enter",), "Ask Codex"),
+    "gemini-cli": (GEMINI, (), "Type your message"),
+    "opencode": (("opencode", *OPENCODE[3:]), (), "Ask anything"),
+}
+
+
+@pytest.mark.parametrize("preset", SCREENS)
+def test_an_agent_works_on_a_terminal(box, internet, drop, need, request, preset):
+    agent, (command, trusting, prompt) = AGENTS[preset], SCREENS[preset]
+    need(command[0])
+    for name, content in SIGNED_IN.items():
+        box.write(name, json.dumps(content))
+    box.mkdir("~/.local/share/applications")
+    provide(box, internet, agent, Model([agent.shell("touch made")]))
+    box.configure(presets=[preset], network={"hosts": internet.hosts})
+    tmux = Tmux(box, need("tmux"))
+    request.addfinalizer(lambda: tmux("kill-server"))
+
+    tmux.sandbox(*command)
+    if trusting:
+        tmux.expect("Trust this folder")
+        press(tmux, *trusting)
+    tmux.expect(prompt)
+    press(tmux, "Go", "Enter")
+    tmux.expect(LAST_WORDS)
+    assert box.path("made").exists()
+    press(tmux, "/quit", "Enter")
+    tmux.expect("outer>")
+    print(tmux.screen(), box.pinfold("log").ok(), file=sys.stderr)
+    assert "pinfold allow --write" not in tmux.screen()
+
+
+def press(tmux, *keys):
+    for key in keys:
+        time.sleep(1)  # Agents take quicker keys for a paste.
+        tmux("send-keys", key)
 
 
 def test_aider_works_and_cannot_leak(box, internet, drop, need):
@@ -171,3 +250,22 @@ def test_aider_works_and_cannot_leak(box, internet, drop, need):
     assert box.path("tested").exists()
     assert "pinfold allow drop.test" in result.stderr
     check_outcome(box, provider, drop)
+
+
+def test_maven_fetches_from_central_into_the_workspaces_cache(box, internet, authority, need):
+    """It is here, and not with the other package managers, so that the usual tests need no Maven."""
+    tiny = "<groupId>test.ok</groupId><artifactId>tiny</artifactId><version>1</version>"
+    project = "<project><modelVersion>4.0.0</modelVersion>{}<packaging>pom</packaging></project>".format
+    central = internet.host("repo.maven.apache.org")
+    central.routes["/maven2/test/ok/tiny/1/tiny-1.pom"] = project(tiny).encode()
+    box.write("pom.xml", project(f"<parent>{tiny}<relativePath/></parent><artifactId>app</artifactId>"))
+    store = ("-keystore", "roots", "-storepass", "dummy-password")
+    box.native(need("keytool"), "-importcert", "-noprompt", "-file", authority.bundle, *store).ok()
+    box.write(
+        ".mvn/jvm.config",
+        "-Djavax.net.ssl.trustStore=roots -Djavax.net.ssl.trustStorePassword=dummy-password",
+    )
+    box.configure(presets=["java"], network={"hosts": internet.hosts})
+    assert "Downloaded from central" in run(box, need("mvn"), "-B", "validate").ok()
+    assert "Download" not in run(box, "mvn", "-B", "validate").ok()
+    assert not box.path("~/.m2").exists()

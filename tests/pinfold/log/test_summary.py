@@ -53,3 +53,10 @@ def test_the_summary_of_a_flood_is_short(tmp_path):
     text = summarise(Scratch(tmp_path).log(*(blocked(f"h{number}.test") for number in range(1000))))
     assert len(text.splitlines()) == 12
     assert "blocked 1,000 attempts" in text and "and 995 more" in text
+
+
+def test_a_routine_path_covers_what_lies_beneath_and_a_routine_host_only_itself(tmp_path):
+    paths = (blocked(path, "write") for path in ("/a/tmp", "/a/tmp/x/y", "/a/tmp2"))
+    log = Scratch(tmp_path).log(*paths, blocked("no.test"), blocked("a.no.test"))
+    lines = summarise(log, frozenset({"/a/tmp", "no.test"}), advises=False).splitlines()
+    assert sorted(lines[1:-1]) == ["  connect a.no.test, by curl", "  write /a/tmp2, by curl"]
