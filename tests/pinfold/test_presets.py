@@ -36,7 +36,8 @@ AGENTS = {
         " .claude/session-env/id/a.sh .claude/unheard-of app/.mcp.json app/.claude/skills/a/SKILL.md",
     ),
     "codex": (
-        ".codex .codex/.tmpI9tNGY .codex/auth.json .codex/session_index.jsonl.lock .codex/sessions/2026/a.jsonl",
+        ".codex .codex/.tmpI9tNGY .codex/auth.json .codex/session_index.jsonl.lock"
+        " .codex/sessions/2026/a.jsonl",
         ".codex/hooks.json .codex/.env .codex/.tmp/plugins .codex/tmp/arg0/a .codex/rules/a app/.codex/a"
         " .codex/app-server-daemon",
     ),
