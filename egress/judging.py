@@ -6,7 +6,7 @@ import re
 from egress.checkpoint import SHOWN_NAME_LENGTH, Checkpoint, Target, failed
 from egress.events import Attempt
 from egress.messages import Headers, values
-from egress.names import split_host_port
+from egress.names import join_host_port, split_host_port
 from egress.policy import UNLISTED, Verdict
 from egress.refusals import built_in
 from egress.requests import MAX_PATH_LENGTH, NO_RULES, RequestPolicy
@@ -29,7 +29,8 @@ def check_host(checkpoint: Checkpoint, target: Target, authority: str, headers: 
     with contextlib.suppress(ValueError):
         if len(hosts) < 2 and all(split_host_port(text, target.port) == target[:2] for text in named):
             return
-    reason = f"the request is for {', '.join(named)[:SHOWN_NAME_LENGTH]}"
+    others = [text for text in named if text not in (target.host, join_host_port(*target[:2]))] or named
+    reason = f"the request is for {', '.join(others)[:SHOWN_NAME_LENGTH]}"
     raise checkpoint.refuse(target.attempt(built_in("Host mismatch", reason)))
 
 

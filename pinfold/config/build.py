@@ -68,6 +68,8 @@ def routine_targets(layers: Sequence[Layer], paths: PathCompiler) -> frozenset[s
         if "/" not in entry.match:
             return entry.match.lower()
         route = paths.route(layer, "audit.routine", entry.match, grants=True)
+        if route and not globs.base(route.target)[1]:
+            raise ValueError(f"`{entry.match}`: a routine path is written without wildcards")
         return os.fsdecode(globs.base(route.target)[0]) if route else None
 
     return frozenset(found for _, found in compile_entries(layers, "audit.routine", target) if found)

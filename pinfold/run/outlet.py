@@ -1,5 +1,6 @@
 """What a proxy needs beyond its host rules: the upstream proxy, the run's CA, and the secrets."""
 
+import binascii
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -38,7 +39,10 @@ class Outlet:
 
     @property
     def secret_values(self) -> list[str]:
-        return [secret.value for secret in self.inspection.secrets] if self.inspection else []
+        proxies = filter(None, self.upstream[:2] if self.upstream else ())
+        logins = (binascii.a2b_base64(proxy.authorization.removeprefix(b"Basic ")) for proxy in proxies)
+        passwords = [os.fsdecode(password) for login in logins if (password := login.partition(b":")[2])]
+        return passwords + [secret.value for secret in (self.inspection.secrets if self.inspection else ())]
 
     def publish(self, publish: Publish) -> None:
         for name, content in self.inspection.files.items() if self.inspection else ():

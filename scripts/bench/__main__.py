@@ -90,7 +90,7 @@ ROWS = (
     Row("a new tunnel, by proxy", "ms", ("srt", "native", "pinfold", "no namespaces"), 7, new_tunnel(True)),
     Row("a new tunnel, direct", "ms", ("srt", "native", "pinfold", "no namespaces"), 7, new_tunnel(False)),
     Row("memory, idle", "MB", ("srt", "pinfold"), 3, memory),
-    Row("search 8,000 files", "ms", (*USUAL, "**/.env hidden", "reads logged"), 11, SEARCH),
+    Row("search 8,000 files", "ms", (*USUAL, "**/.env hidden", "reads logged"), 21, SEARCH),
     Row("unpack 8,000 files", "ms", USUAL, 7, timed("tar", "-xof", "tree.tar", "-C", "out", output="out")),
     Row("pip install", "ms", USUAL, 5, timed(*PIP, *WHEELS, output="out")),
     Row("npm install", "ms", USUAL, 5, timed(*NPM, output="out", start="npm")),

@@ -48,12 +48,13 @@ def test_links_and_shared_files_in_a_plain_folder_are_still_judged(box):
     box.symlink("alias", key)
     box.configure(filesystem={"deny_read": ["*.pem"]})
     tries = {
-        "warm": "[open(name, 'w+') for name in 'abc']",
+        "warm": "[os.chmod('/proc/self/fd/%d' % os.open(it, os.O_RDWR | os.O_CREAT), 0o600) for it in 'abc']",
         "linked": "os.chmod('linked', 0o600); open('linked', 'w')",
         "door": "open('door/new', 'w')",
         "door's folder": "os.mkdir('door/new')",
         "alias": "open('alias')",
         "alias's mode": "os.chmod('alias', 0o666)",
+        "by /proc": "os.chmod('/proc/self/fd/%d' % os.open('door/store', os.O_PATH), 0o666)",
         "dots": "open('keys/../keys/a.pem')",
         "into a rule": "os.rename('a', 'a.pem')",
     }

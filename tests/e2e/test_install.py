@@ -38,6 +38,11 @@ def from_the_folder(box, source, need):
     return "."
 
 
+def without_a_compiler(box, source, need):
+    box.environment["CC"] = "no-such-compiler"
+    return "."
+
+
 def from_a_wheel(box, source, need):
     # `build` makes the wheel from a source distribution, so that is put to the test too.
     box.native(sys.executable, "-m", "build", "--no-isolation", "--skip-dependency-check", cwd=source).ok()
@@ -59,7 +64,7 @@ def install(box, source, requirement, folder):
     box.program = python.with_name("pinfold")
 
 
-@pytest.mark.parametrize("way", [from_the_folder, from_a_wheel, from_a_git_url])
+@pytest.mark.parametrize("way", [from_the_folder, from_a_wheel, from_a_git_url, without_a_compiler])
 @pytest.mark.once
 def test_an_installed_pinfold_works_and_has_its_configs(box, source, sites, need, way):
     environment = box.outside / "environment"
@@ -73,6 +78,7 @@ def test_an_installed_pinfold_works_and_has_its_configs(box, source, sites, need
     installed = {path.name for path in libraries.rglob("*")}
     shipped = {path.name for path in CHECKOUT.glob("configs/**/*") if path.suffix in (".toml", ".json")}
     assert shipped and shipped <= installed
+    assert any(libraries.glob("fsguard/linux/gate/_core.*.so")) == (way is not without_a_compiler)
 
 
 @pytest.mark.promise(4)

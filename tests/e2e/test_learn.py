@@ -73,6 +73,11 @@ def test_a_known_agent_is_pointed_to_its_preset(box):
     assert box.run(agent, options=["-q"]).stderr == ""
 
 
+def test_a_routine_path_takes_no_wildcard(box):
+    box.configure(audit={"routine": ["./*.log"]})
+    assert "without wildcards" in box.run("true").stderr
+
+
 def test_routine_blocks_are_logged_but_not_summarised(box):
     box.configure(audit={"routine": ["./.envrc"]})
     assert box.shell("touch .envrc 2> /dev/null; echo ran").stderr == ""

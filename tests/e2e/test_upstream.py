@@ -74,6 +74,11 @@ def test_a_refused_password_is_explained_and_nothing_goes_around_the_proxy(box, 
     assert not site.arrivals and "dummy" not in "".join(replies)
 
 
+def test_the_password_is_redacted_where_a_command_names_it(box):
+    box.run("true", PASSWORD, env={"http_proxy": f"http://me:{PASSWORD}@127.0.0.1:9"}).ok()
+    assert [each["arguments"] for each in box.records(kind="exec")] == [["true", "[redacted]"]]
+
+
 def test_a_proxy_that_cannot_be_chained_stops_the_launch(box):
     result = box.run("touch", "ran", env={"ALL_PROXY": f"socks5://me:{PASSWORD}@127.0.0.1:9"})
     assert result.returncode == 125 and not box.path("ran").exists()

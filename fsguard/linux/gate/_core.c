@@ -28,7 +28,7 @@
 enum { ZONES = 64, ACTORS = 64, NOTE_BYTES = 1 << 16 };
 enum { READ = 1, WRITE = 2, NOTE_READS = 4, NOTE_WRITES = 8, READS_CONTINUE = 16 };
 
-enum { PAGE = 4096, LONGEST_PATH = 1024, NOTE_MS = 50, UMASK_MS = 5, UMASK_SETTLES_MS = 50 };
+enum { PAGE = 4096, PIECE = 256, LONGEST_PATH = 1024, NOTE_MS = 50, UMASK_MS = 5, UMASK_SETTLES_MS = 50 };
 #define PLAIN_FLAGS                                                                                    \
     (O_ACCMODE | O_CREAT | O_EXCL | O_TRUNC | O_APPEND | O_NONBLOCK | O_NOCTTY | O_NOFOLLOW | O_CLOEXEC | \
      O_DIRECTORY | KERNEL_LARGEFILE)
@@ -101,6 +101,7 @@ static bool copy(struct call *call, void *into, uint64_t address, size_t size) {
 static bool copy_string(struct call *call, char *into, uint64_t address, size_t room) {
     for (size_t done = 0, size; done < room; done += size) {
         size = PAGE - (address + done) % PAGE;
+        if (size > PIECE) size = PIECE;
         if (size > room - done) size = room - done;
         if (!copy(call, into + done, address + done, size)) return false;
         if (memchr(into + done, 0, size)) return true;
@@ -146,9 +147,7 @@ static bool find_zone(struct call *call, struct place *place, int rights) {
     return call->actor >= 0 || !(place->zone->rights & (rights & WRITE ? NOTE_WRITES : NOTE_READS));
 }
 
-static bool locate(struct call *call, struct place *place, int folder, uint64_t address, int rights) {
-    char given[LONGEST_PATH], *path = given;
-    if (!copy_string(call, given, address, sizeof given)) return false;
+static bool locate_text(struct call *call, struct place *place, int folder, const char *path, int rights) {
     place->path[0] = 0;
     if (*path != '/') {
         if (!strncmp(path, "./", 2)) path += 2;
@@ -158,6 +157,11 @@ static bool locate(struct call *call, struct place *place, int folder, uint64_t 
     if (strlen(place->path) + strlen(path) >= LONGEST_PATH) return false;
     strcat(place->path, path);
     return find_zone(call, place, rights);
+}
+
+static bool locate(struct call *call, struct place *place, int folder, uint64_t address, int rights) {
+    char path[LONGEST_PATH];
+    return copy_string(call, path, address, sizeof path) && locate_text(call, place, folder, path, rights);
 }
 
 /* Once the thread has gone, what was read under its id may be another's. */
@@ -298,22 +302,30 @@ static bool serve_rename(struct call *call, int old_folder, uint64_t old, int fo
 }
 
 /* What a path names or, without an address, what `folder` has open. The change is made to what was judged. */
-static int pin(struct call *call, struct place *place, int folder, uint64_t address) {
-    char link[48];
+static int pin(struct call *call, struct place *place, int folder, uint64_t address, bool follows) {
+    char link[48], path[LONGEST_PATH], again[48];
     struct stat theirs, ours;
-    if (address) {
-        if (!locate(call, place, folder, address, READ | WRITE)) return -1;
+    int number;
+    if (address && !copy_string(call, path, address, sizeof path)) return -1;
+    /* glibc changes a mode without following links by way of this path. */
+    bool by_proc = address && follows && sscanf(path, "/proc/self/fd/%6d", &number) == 1 &&
+                   sprintf(again, "/proc/self/fd/%d", number) && !strcmp(path, again);
+    bool by_name = address && !by_proc;
+    if (by_name) {
+        if (!locate_text(call, place, folder, path, READ | WRITE)) return -1;
     } else {
-        /* The link of an O_PATH descriptor has neither of these bits. */
+        if (by_proc) folder = number;
+        if (folder < 0) return -1;
         name_link(link, call, folder);
-        if (folder < 0 || lstat(link, &theirs) || !(theirs.st_mode & (S_IRUSR | S_IWUSR))) return -1;
+        /* The link of an O_PATH descriptor has neither of these bits. */
+        if (!by_proc && (lstat(link, &theirs) || !(theirs.st_mode & (S_IRUSR | S_IWUSR)))) return -1;
         if (!read_link(call, folder, place->path) || !find_zone(call, place, READ | WRITE)) return -1;
         if (stat(link, &theirs)) return -1;
     }
     int pinned = open_without_links(place->path, O_PATH, 0);
     if (pinned < 0) return -1;
     if (!fstat(pinned, &ours) && (S_ISDIR(ours.st_mode) || (S_ISREG(ours.st_mode) && ours.st_nlink == 1)) &&
-        (address || (ours.st_dev == theirs.st_dev && ours.st_ino == theirs.st_ino)) && is_waiting(call))
+        (by_name || (ours.st_dev == theirs.st_dev && ours.st_ino == theirs.st_ino)) && is_waiting(call))
         return pinned;
     close(pinned);
     return -1;
@@ -326,7 +338,7 @@ static bool serve_change(struct call *call, int folder, uint64_t address, enum c
     struct timespec times[2];
     char link[48];
     if (change == TIMES && a && !copy(call, times, a, sizeof times)) return false;
-    int pinned = pin(call, &place, folder, address);
+    int pinned = pin(call, &place, folder, address, change == MODE);
     if (pinned < 0) return false;
     snprintf(link, sizeof link, "self/fd/%d", pinned);
     int failed = change == MODE    ? chmod(link, a & 07777)

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from fsguard.linux import kernel
 from fsguard.linux._abi import ffi
-from fsguard.linux.features import Features
 from fsguard.linux.kernel import libc
 
 _RECEIVE, _SEND, _ID_VALID, _ADD_DESCRIPTOR, _SET_FLAGS = (
@@ -62,7 +61,7 @@ class Listener:
         command: int,
         task: str,
         streams: dict[tuple[int, int], int],
-        features: Features,
+        hands_over: bool,
     ):
         self.descriptor = descriptor
         self.command = command
@@ -72,7 +71,7 @@ class Listener:
         self._page = ffi.new("char[]", PAGE)
         self._local = ffi.new("struct iovec *")
         self._remote = ffi.new("struct iovec *")
-        if features.synchronous_wake:
+        if hands_over:
             libc.ioctl(descriptor, _SET_FLAGS, ffi.cast("void *", _SYNCHRONOUS_WAKE))
 
     def receive(self) -> "Call | None":

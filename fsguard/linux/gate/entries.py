@@ -84,6 +84,8 @@ class Entries:
             with self._resolver.entry(call, folder, call.string(address)) as place:
                 _check_vacant(place)
                 self._check_same_mount(source, place)
+                if self._rulings.on_write(place).vetting:
+                    fail(errno.EPERM)  # As where there are no hard links, so the program renames instead.
                 verdict = self.check_new(call, place)
                 # A second name opens the file to whatever that name allows.
                 pinned = source.pin()
