@@ -1,5 +1,6 @@
 """Gitignore-style patterns over absolute paths, as bytes, one component at a time."""
 
+import functools
 import re
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ def escape(path: bytes) -> bytes:
     return re.sub(rb"([\\*?\[])", rb"\\\1", path)
 
 
+@functools.lru_cache(maxsize=1024)
 def _component(text: bytes) -> Component:
     if text == ANY_DEPTH:
         return Component(text)

@@ -46,7 +46,7 @@ def log_records(root: Path, size: int) -> float:
     box.prefix = (*box.prefix[:-1], "-q", "--")
     box.launch("sh", "-c", "touch /refused 2>/dev/null; true")
     (log,) = state.rglob("*.jsonl")
-    (line,) = (each for each in log.read_text().splitlines(True) if '"/refused"' in each)
+    line = next(each for each in log.read_text().splitlines(True) if '"target":"/refused"' in each)
     with log.open("w") as file:
         file.writelines(line.replace('"/refused"', f'"/refused{number % 1000}"') for number in range(size))
     started = time.perf_counter()

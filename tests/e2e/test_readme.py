@@ -5,7 +5,11 @@ import re
 import shutil
 import sys
 
+import pytest
+
 from tests.e2e.harness.box import CHECKOUT
+
+pytestmark = pytest.mark.once
 
 README = (CHECKOUT / "README.md").read_text()
 
@@ -24,9 +28,15 @@ def test_the_example_policy_is_valid(box):
 
 
 def test_the_links_lead_to_files():
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", README)
-    assert links
-    assert [link for link in links if not (CHECKOUT / link).exists()] == []
+    pages = [CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md")]
+    assert all(f"(docs/{page.name})" in README for page in pages[1:])
+    for page in pages:
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name}: {file}"
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
+            anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+            assert not anchor or anchor in anchors, f"{page.name}: {file}#{anchor}"
 
 
 def test_the_scripts_say_so_when_there_is_no_python_to_use(box):
