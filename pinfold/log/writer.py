@@ -22,6 +22,7 @@ MIRROR_ROOM = 4 * MIB
 MOST_REMEMBERED = 2048
 MOST_REMEMBERED_TEXT = 8 * MIB
 MOST_GROUPS = 500
+LINES_AT_ONCE = 64
 TICK = 0.25
 LONGEST_GAP = 30.0
 
@@ -90,6 +91,7 @@ class RunLog:
         self._unwritten: dict[Record, Repeats] = {}
         self._overflow: dict[Record, Repeats] = {}
         self._tails: dict[tuple[object, ...], str] = {}
+        self._batched: set[int] = set()
         self._remembered_text = 0
         self._lock = threading.Lock()
         self._timer: threading.Timer | None = None
@@ -121,15 +123,31 @@ class RunLog:
             return True
 
     def write_each(self, record: Record, targets: Sequence[str]) -> None:
-        """An allowed record for each of many targets, as unpacking an archive makes, in one write."""
-        now = time.time()
+        """An allowed record for each of many targets, as unpacking an archive makes, in few writes.
+
+        A target that comes again is left to `write`, which gives it ever fewer lines.
+        """
+        now, fresh, again = time.time(), [], []
         with self._lock:
             if self._closed:
                 return
-            if self._has_room(record):
-                self._append_each(record, Counter(targets), now)
-            else:
-                self._count_overflow(record, len(targets), now)
+            if len(self._batched) >= MOST_REMEMBERED:
+                self._batched.clear()
+            for target in targets:
+                key = hash((record.kind, record.operation, target))
+                if key in self._batched:
+                    again.append(target)
+                else:
+                    self._batched.add(key)
+                    fresh.append(target)
+            for start in range(0, len(fresh), LINES_AT_ONCE):
+                some = fresh[start : start + LINES_AT_ONCE]
+                if self._has_room(record):
+                    self._append_each(record, Counter(some), now)
+                else:
+                    self._count_overflow(record, len(some), now)
+        for target in again:
+            self.write(record._replace(target=target))
 
     def close(self) -> None:
         with self._lock:

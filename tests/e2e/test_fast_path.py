@@ -60,3 +60,42 @@ def test_links_and_shared_files_in_a_plain_folder_are_still_judged(box):
     }
     assert box.attempt(tries) == dict.fromkeys(tries, "EACCES") | {"warm": "ok", "linked": "ok"}
     assert (original.read_text(), original.stat().st_mode & 0o777) == ("shared", 0o644)
+
+
+@pytest.mark.machines("docker")
+@pytest.mark.promise(2)
+def test_another_runs_temp_folder_stays_closed_where_tmp_is_plain(box):
+    box.configure(filesystem={"write": ["/tmp"]})
+    other = Conversation(box)
+    folder = other.run("echo dummy > $TMPDIR/note; echo $TMPDIR")[1].strip()
+    tries = {
+        "warm": "import tempfile; os.rmdir(tempfile.mkdtemp(dir='/tmp'))",
+        "read": f"open('{folder}/note')",
+        "write": f"open('{folder}/new', 'w')",
+        "remove": f"os.unlink('{folder}/note')",
+    }
+    assert box.attempt(tries) == dict.fromkeys(tries, "EACCES") | {"warm": "ok"}
+    assert other.run("cat $TMPDIR/*") == (0, "dummy\n")
+    other.end()
+
+
+@pytest.mark.promise(7)
+def test_files_that_are_written_over_and_over_do_not_fill_the_log(box):
+    script = """
+        import time
+        for _ in range(100):
+            open("a", "w").close(), open("b", "w").close()
+            time.sleep(0.015)
+    """
+    box.python(script).ok()
+    counts = [each["count"] for each in box.records(kind="write", target=str(box.path("a")))]
+    assert sum(counts) == 100 and len(counts) < 12
+
+
+def test_a_file_that_is_probed_as_a_folder_is_not_logged_as_read(box):
+    box.configure(audit={"reads": True})
+    paths = {name: str(box.write(name)) for name in "abc"}
+    tries = {"a": "open('a')", "b": "os.open('b', os.O_DIRECTORY)", "c": "open('c')"}
+    assert box.attempt(tries) == {"a": "ok", "b": "ENOTDIR", "c": "ok"}
+    logged = {each["target"] for each in box.records(kind="read")}
+    assert [name for name in paths if paths[name] in logged] == ["a", "c"]

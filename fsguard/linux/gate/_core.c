@@ -28,7 +28,7 @@
 enum { ZONES = 64, ACTORS = 64, NOTE_BYTES = 1 << 16 };
 enum { READ = 1, WRITE = 2, NOTE_READS = 4, NOTE_WRITES = 8, READS_CONTINUE = 16 };
 
-enum { PAGE = 4096, PIECE = 256, LONGEST_PATH = 1024, NOTE_MS = 50, UMASK_MS = 5, UMASK_SETTLES_MS = 50 };
+enum { PAGE = 4096, PIECE = 256, LONGEST_PATH = 1024, NOTE_MS = 50 };
 #define PLAIN_FLAGS                                                                                    \
     (O_ACCMODE | O_CREAT | O_EXCL | O_TRUNC | O_APPEND | O_NONBLOCK | O_NOCTTY | O_NOFOLLOW | O_CLOEXEC | \
      O_DIRECTORY | KERNEL_LARGEFILE)
@@ -48,8 +48,7 @@ struct zone {
 struct core {
     struct zone zones[ZONES];
     uint32_t actors[ACTORS]; /* The threads whose process chains Python has taken. */
-    struct { uint32_t thread; int value; int64_t expiry; } umask;
-    struct { uint32_t thread; int64_t until; } umask_change;
+    struct { uint32_t thread; int file; } status; /* The last /proc/N/status that was read, or thread 0. */
     char *notes;
     size_t noted;
     unsigned turn;
@@ -183,27 +182,26 @@ static int open_parent(struct place *place, char **name) {
     return parent;
 }
 
-/* Reading a umask costs more than making a file. So it is kept for a moment, and `umask` is trapped. */
+static bool read_umask(int file) {
+    char status[128] = {0};
+    char *line = pread(file, status, sizeof status - 1, 0) > 0 ? strstr(status, "\nUmask:\t") : NULL;
+    if (line) umask(strtol(line + 8, NULL, 8));
+    return line;
+}
+
+/* It is read each time. To keep it, `umask` would have to be trapped, and a signal could then make that fail.
+   The open file stays with its thread, whichever has the id later. */
 static bool take_umask(struct call *call) {
     struct core *core = call->core;
-    uint32_t thread = call->notice->pid;
-    int64_t now = milliseconds();
-    if (core->umask.thread != thread || now >= core->umask.expiry) {
-        char path[48], status[128] = {0};
-        snprintf(path, sizeof path, "%u/status", thread);
-        int file = open(path, O_RDONLY | O_CLOEXEC);
-        if (file < 0) return false;
-        char *line = read(file, status, sizeof status - 1) > 0 ? strstr(status, "\nUmask:\t") : NULL;
-        close(file);
-        if (!line) return false;
-        /* Another thread's `umask` has been let go on, and may not have taken effect yet. */
-        bool settled = core->umask_change.thread == thread || now >= core->umask_change.until;
-        core->umask.thread = thread;
-        core->umask.value = strtol(line + 8, NULL, 8);
-        core->umask.expiry = settled ? now + UMASK_MS : 0;
-    }
-    umask(core->umask.value);
-    return true;
+    char path[48];
+    if (core->status.thread == call->notice->pid && read_umask(core->status.file)) return true;
+    snprintf(path, sizeof path, "%u/status", call->notice->pid);
+    int file = open(path, O_RDONLY | O_CLOEXEC);
+    if (file < 0) return false;
+    if (core->status.thread) close(core->status.file);
+    core->status.thread = call->notice->pid;
+    core->status.file = file;
+    return read_umask(file);
 }
 
 static void note(struct call *call, struct place *place, int kind) {
@@ -245,7 +243,7 @@ static bool serve_open(struct call *call, int folder, uint64_t address, int flag
     }
     if (!is_waiting(call)) return true;
     bool continues = !changes && place.zone->rights & READS_CONTINUE;
-    int opened = continues ? open_without_links(place.path, O_PATH, 0)
+    int opened = continues ? open_without_links(place.path, O_PATH | (flags & O_DIRECTORY), 0)
                            : open_without_links(place.path, flags | O_NOCTTY, flags & O_CREAT ? mode & 07777 : 0);
     if (opened < 0) return errno == ENOENT && answer(call, ENOENT, 0);
     note(call, &place, changes ? NOTE_WRITES : NOTE_READS);
@@ -270,7 +268,8 @@ static bool serve_unlink(struct call *call, int folder, uint64_t address, int fl
     struct place place;
     struct stat status;
     char *name;
-    if (!locate(call, &place, folder, address, READ | WRITE) || !is_waiting(call) || flags & ~AT_REMOVEDIR) return false;
+    if (flags & ~AT_REMOVEDIR || !locate(call, &place, folder, address, READ | WRITE)) return false;
+    if (!is_waiting(call)) return false;
     int parent = open_parent(&place, &name);
     if (parent < 0) return false;
     int error = fstatat(parent, name, &status, AT_SYMLINK_NOFOLLOW) || unlinkat(parent, name, flags) ? errno : 0;
@@ -287,7 +286,8 @@ static bool serve_rename(struct call *call, int old_folder, uint64_t old, int fo
     struct stat moved, replaced;
     char *old_name, *name;
     if (flags & ~RENAME_NOREPLACE || !locate(call, &source, old_folder, old, READ | WRITE)) return false;
-    if (!locate(call, &place, folder, new, READ | WRITE) || source.zone != place.zone || !is_waiting(call)) return false;
+    if (!locate(call, &place, folder, new, READ | WRITE) || source.zone != place.zone) return false;
+    if (!is_waiting(call)) return false;
     int from = open_parent(&source, &old_name), to = open_parent(&place, &name);
     bool is_file = from >= 0 && !fstatat(from, old_name, &moved, AT_SYMLINK_NOFOLLOW) && S_ISREG(moved.st_mode);
     bool replaces = to >= 0 && !fstatat(to, name, &replaced, AT_SYMLINK_NOFOLLOW);
@@ -349,13 +349,6 @@ static bool serve_change(struct call *call, int folder, uint64_t address, enum c
     return !failed && answer(call, 0, 0);
 }
 
-static bool serve_umask(struct call *call) {
-    call->core->umask.expiry = 0;
-    call->core->umask_change.thread = call->notice->pid;
-    call->core->umask_change.until = milliseconds() + UMASK_SETTLES_MS;
-    return answer(call, 0, SECCOMP_USER_NOTIF_FLAG_CONTINUE);
-}
-
 /* False if the call is Python's to serve. Nothing has been changed then. */
 static bool serve(struct call *call) {
     const __u64 *a = call->notice->data.args;
@@ -380,7 +373,7 @@ static bool serve(struct call *call) {
     case SYS_fchown: return serve_change(call, a[0], 0, OWNER, a[1], a[2]);
     case SYS_utimensat:
         return !((int)a[3] & ~(a[1] ? AT_SYMLINK_NOFOLLOW : 0)) && serve_change(call, a[0], a[1], TIMES, a[2], 0);
-    case SYS_umask: return serve_umask(call);
+    case SYS_umask: return answer(call, 0, SECCOMP_USER_NOTIF_FLAG_CONTINUE);
     }
     return false;
 }

@@ -24,6 +24,10 @@ _ZONES, _ACTORS, _NOTE_BYTES = 64, 64, 1 << 16
 _READ, _WRITE, _NOTE_READS, _NOTE_WRITES, _READS_CONTINUE = 1, 2, 4, 8, 16
 # As for a process chain: an exit or a new parent is not seen.
 _ACTOR_SECONDS = 1.0
+# Without namespaces, the other runs' temp folders are closed by their names, which no rule mentions.
+_RUN_FOLDER = b"/pinfold-"
+# Finding a zone takes a walk from the root, and a path can be 2,000 folders deep.
+_DEEPEST_ZONE = 32
 
 
 class CoreIntake(Intake):
@@ -58,7 +62,8 @@ class CoreIntake(Intake):
                 self._library.core_set_actor(self._core, self._actors.pop(call.thread)[0], 0)
         elif call.allowed:
             kind, path = call.allowed
-            folders = itertools.accumulate(path.split(b"/")[:-1], lambda above, name: above + b"/" + name)
+            names = path.split(b"/", _DEEPEST_ZONE)[:-1]
+            folders = itertools.accumulate(names, lambda above, name: above + b"/" + name)
             for zone in filter(None, map(self._zone_beneath, folders)):
                 rights = self._rights(zone)
                 if rights & (_WRITE if kind == "write" else _READ) and zone.covers(path):
@@ -82,7 +87,7 @@ class CoreIntake(Intake):
             return None
         mounts = (mount.path for mount in self._rulings.layout.mounts)
         zone = zone_beneath(self._rulings.policy.files, folder, (*special, *mounts))
-        return zone and zone._replace(marks=zone.marks | {LANDING_PREFIX})
+        return zone and zone._replace(marks=zone.marks | {LANDING_PREFIX, _RUN_FOLDER})
 
     def _rights(self, zone: Zone) -> int:
         if zone.read.action != "allow":
