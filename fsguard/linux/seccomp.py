@@ -111,7 +111,6 @@ def rules(features: Features, trap_reads: bool) -> Rules:
         # The command's process group may hold processes outside the sandbox.
         "setpriority": argument(0) + among([_PRIO_PGRP], REFUSE) + give(ALLOW),
         "ioprio_set": argument(0) + among([_IOPRIO_WHO_PGRP], REFUSE) + give(ALLOW),
-        "umask": give(NOTIFY if features.core else ALLOW),
         **dict.fromkeys(GATED, give(NOTIFY)),
         **dict.fromkeys(_ABSENT, give(ABSENT)),
         **dict.fromkeys(_FORBIDDEN, give(REFUSE)),

@@ -45,7 +45,6 @@ _TABLE: dict[str, tuple[int, int | None]] = {
     "chown": (92, None),
     "fchown": (93, 55),
     "lchown": (94, None),
-    "umask": (95, 166),
     "ptrace": (101, 117),
     "syslog": (103, 116),
     "capset": (126, 91),

@@ -99,3 +99,17 @@ def test_a_file_that_is_probed_as_a_folder_is_not_logged_as_read(box):
     assert box.attempt(tries) == {"a": "ok", "b": "ENOTDIR", "c": "ok"}
     logged = {each["target"] for each in box.records(kind="read")}
     assert [name for name in paths if paths[name] in logged] == ["a", "c"]
+
+
+def test_a_signal_does_not_undo_a_change_of_umask(box):
+    """`umask` cannot fail, so no program tries it again."""
+    script = """
+        import os, signal
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        os.umask(0)
+        signal.setitimer(signal.ITIMER_REAL, 0.0002, 0.0002)
+        found = [os.umask(number % 64) for number in range(1, 20001)]
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        print(found == [number % 64 for number in range(20000)])
+    """
+    assert box.python(script).ok() == "True\n"

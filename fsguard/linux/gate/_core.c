@@ -373,7 +373,6 @@ static bool serve(struct call *call) {
     case SYS_fchown: return serve_change(call, a[0], 0, OWNER, a[1], a[2]);
     case SYS_utimensat:
         return !((int)a[3] & ~(a[1] ? AT_SYMLINK_NOFOLLOW : 0)) && serve_change(call, a[0], a[1], TIMES, a[2], 0);
-    case SYS_umask: return answer(call, 0, SECCOMP_USER_NOTIF_FLAG_CONTINUE);
     }
     return false;
 }
