@@ -61,4 +61,8 @@ def listen(dns_port: int) -> Listeners:
     dns_udp.bind((RESOLVER, dns_port))
     ports = (0, 0, dns_port)
     proxy, direct, dns_tcp = (socket.create_server((RESOLVER, port), backlog=_BACKLOG) for port in ports)
+    # Where BBR is the default it paces even loopback, which costs a download a quarter of its rate.
+    with contextlib.suppress(PermissionError):
+        for listener in (proxy, direct):
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
     return Listeners((proxy,), (direct,), (dns_udp,), (dns_tcp,))

@@ -86,7 +86,7 @@ PIP = (
 NPM = ("npm", "ci", "--silent", "--offline", "--no-audit", "--cache", "npm-cache", "--prefix", "out")
 ROWS = (
     Row("`run -- true`", "ms", ("srt", "pinfold", "no namespaces"), 41, start_up),
-    Row("one bulk tunnel", "MB/s", USUAL, 5, bulk),
+    Row("one bulk tunnel", "MB/s", USUAL, 15, bulk),
     Row("a new tunnel, by proxy", "ms", ("srt", "native", "pinfold", "no namespaces"), 7, new_tunnel(True)),
     Row("a new tunnel, direct", "ms", ("srt", "native", "pinfold", "no namespaces"), 7, new_tunnel(False)),
     Row("memory, idle", "MB", ("srt", "pinfold"), 3, memory),
