@@ -14,6 +14,7 @@ import termios
 from collections.abc import Sequence
 from typing import NoReturn
 
+from fsguard import starting
 from fsguard.channel import Channel
 from fsguard.linux import kernel, landlock, seccomp
 from fsguard.linux.features import Features
@@ -99,12 +100,7 @@ class Reaper:
             os._exit(125)
 
     def _confine(self, command: Command, streams: Sequence[int]) -> None:
-        for number, stream in enumerate(streams[:3]):
-            os.dup2(stream, number)
-        if command.session != "shared":
-            os.setpgid(0, 0)
-        if command.session == "terminal":
-            os.tcsetpgrp(streams[3], os.getpid())
+        starting.take_streams(command.session, streams)
         landlock.restrict(self._layout, self._features, streams)
         listener = seccomp.install(self._filter, self._features)
         self._gate.send(Confined(command.number, os.getpid()), [listener])
@@ -114,12 +110,7 @@ class Reaper:
         with contextlib.suppress(OSError):
             os.close(seccomp.DRAFT_SLOTS[0])
         kernel.prctl(kernel.PR_SET_DUMPABLE, 1)
-        signal.set_wakeup_fd(-1)
-        for number in signal.valid_signals():
-            # Python ignores SIGPIPE and SIGXFSZ on its own account; what the caller ignored stays so.
-            if callable(signal.getsignal(number)) or number in (signal.SIGPIPE, signal.SIGXFSZ):
-                signal.signal(number, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        starting.reset_signals()
 
     def _learn_start(self, failures: int) -> None:
         number = self._starting.pop(failures)

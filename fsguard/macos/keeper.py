@@ -18,6 +18,7 @@ import termios
 from collections.abc import Sequence
 from typing import NoReturn
 
+from fsguard import starting
 from fsguard.channel import Channel
 from fsguard.macos.kernel import Kernel
 from fsguard.macos.marks import Marks
@@ -158,20 +159,10 @@ class Keeper:
 
 
 def _take_place(command: Command, streams: Sequence[int]) -> None:
-    for number, stream in enumerate(streams[:3]):
-        os.dup2(stream, number)
-    if command.session != "shared":
-        os.setpgid(0, 0)
-    if command.session == "terminal":
-        os.tcsetpgrp(streams[3], os.getpid())
+    starting.take_streams(command.session, streams)
     for kind, most in command.rlimits:
         resource.setrlimit(kind, (most, most))
-    signal.set_wakeup_fd(-1)
-    for number in signal.valid_signals():
-        # Python ignores SIGPIPE and SIGXFSZ on its own account; what the caller ignored stays so.
-        if callable(signal.getsignal(number)) or number in (signal.SIGPIPE, signal.SIGXFSZ):
-            signal.signal(number, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    starting.reset_signals()
 
 
 def _was_pending(number: int) -> bool:

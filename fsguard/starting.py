@@ -1,0 +1,25 @@
+"""What a forked command does to itself before its exec, on every platform."""
+
+import os
+import signal
+from collections.abc import Sequence
+
+from fsguard.wall import Session
+
+
+def take_streams(session: Session, streams: Sequence[int]) -> None:
+    for number, stream in enumerate(streams[:3]):
+        os.dup2(stream, number)
+    if session != "shared":
+        os.setpgid(0, 0)
+    if session == "terminal":
+        os.tcsetpgrp(streams[3], os.getpid())
+
+
+def reset_signals() -> None:
+    signal.set_wakeup_fd(-1)
+    for number in signal.valid_signals():
+        # Python ignores SIGPIPE and SIGXFSZ on its own account; what the caller ignored stays so.
+        if callable(signal.getsignal(number)) or number in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
