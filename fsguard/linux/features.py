@@ -87,7 +87,7 @@ def _check_gate_can_see() -> None:
     except OSError as error:
         raise WallError(
             f"the sandbox needs process_vm_readv, which is refused ({error.strerror}). "
-            "In a container, use Docker 23 or later, or allow that call in the seccomp profile."
+            "In a container, allow that call in the seccomp profile."
         ) from None
     if os.path.exists(_YAMA):
         with open(_YAMA, "rb") as scope:

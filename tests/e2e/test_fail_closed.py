@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import sys
 from pathlib import Path
 
@@ -92,3 +93,13 @@ def test_pinfold_inside_pinfold_stops_with_the_cause(box, pinfold_program):
     result = box.shell('XDG_STATE_HOME=$TMPDIR/state exec "$@"', *inner)
     assert (result.returncode, os.listdir(box.workspace)) == (125, [])
     assert "Inside another sandbox" in result.stderr
+
+
+@pytest.mark.machines("plain", "docker")
+def test_a_datagram_socket_as_a_stream_is_refused(box):
+    for kind, status in ((socket.SOCK_DGRAM, 125), (socket.SOCK_STREAM, 0)):
+        near, far = socket.socketpair(type=kind)
+        with near, far:
+            result = box.run("touch", "ran", stdin=far)
+        assert (result.returncode, box.path("ran").exists()) == (status, status == 0)
+        assert ("datagram socket" in result.stderr) == (status == 125)
