@@ -114,6 +114,40 @@ def test_datagrams_pass_between_sandboxed_sockets(box):
     assert box.python(script).ok() == "ping pong\n"
 
 
+@pytest.mark.machines("refused", "docker")
+def test_more_threads_than_there_are_numbers_for_udp_sockets_take_turns(box):
+    script = """
+        import resource, socket, time
+        from concurrent.futures import ThreadPoolExecutor
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+        def use(_):
+            with socket.socket(type=socket.SOCK_DGRAM) as udp:
+                udp.bind(("127.0.0.1", 0))
+                time.sleep(0.2)
+                udp.sendto(b"own", udp.getsockname())
+                return udp.recv(9)
+        print(list(ThreadPoolExecutor(80).map(use, range(80))).count(b"own"))
+    """
+    assert box.python(script).ok() == "80\n"
+
+
+@pytest.mark.machines("refused")
+def test_a_udp_socket_is_refused_when_no_number_comes_free(box):
+    script = """
+        import errno, resource, socket
+        for limit in (900, 1024):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, 1024))
+            held = []
+            try:
+                while True:
+                    held.append(socket.socket(type=socket.SOCK_DGRAM))
+            except OSError as error:
+                print(len(held), errno.errorcode[error.errno])
+        print(held.pop().close(), socket.socket(type=socket.SOCK_DGRAM).fileno())
+    """
+    assert box.python(script).ok() == "0 EMFILE\n32 EMFILE\nNone 991\n"
+
+
 @without_namespaces
 @pytest.mark.parametrize("bind", ["server.bind(('', 0))", "pass"], ids=["wildcard", "unbound"])
 def test_a_server_inside_is_on_the_hosts_loopback_and_hears_no_other_interface(box, bind):

@@ -7,15 +7,14 @@ them. A send that the gate does not see fails, which is why continuing one is al
 
 import contextlib
 import errno
-import os
 import socket
 import struct
 from collections.abc import Callable
 from typing import NamedTuple
 
 from fsguard.linux import kernel
-from fsguard.linux.bare.filter import DATAGRAM_SLOTS, SLOT_BLOCK
 from fsguard.linux.bare.ports import plain_address
+from fsguard.linux.bare.slots import Slots
 from fsguard.linux.bare.sockets import BareSockets, keep_to_loopback
 from fsguard.linux.gate import addresses
 from fsguard.linux.gate.call import Call, Outcome, Reply, signed
@@ -25,7 +24,7 @@ from fsguard.linux.kernel import fail
 from fsguard.linux.mounts import RESOLVER
 from fsguard.wall import WallError
 
-_LARGEST_DATAGRAM, _MOST_PIECES, _BLOCKS, _MARGIN = 65535, 1024, 16, 32
+_LARGEST_DATAGRAM, _MOST_PIECES = 65535, 1024
 # struct msghdr, and where it has the lengths and flags that a receive fills in. mmsghdr adds a count.
 _HEADER = struct.Struct("QI4xQQQQi4x")
 _NAME_LENGTH_AT, _CONTROL_LENGTH_AT, _BATCH_STEP = 8, 40, 64
@@ -47,16 +46,6 @@ def _pieces(call: Call, table: int, count: int) -> list[Span]:
 def _message(call: Call, header: int) -> Message:
     name, name_length, table, count, *_ = _HEADER.unpack(call.memory(header, _HEADER.size))
     return Message((name, name_length), _pieces(call, table, count))
-
-
-def _free_slot(thread: int) -> int:
-    """Well above the numbers in use, since injecting would close a file that another thread put there."""
-    for block in range(0, _BLOCKS * SLOT_BLOCK, SLOT_BLOCK):
-        if not os.path.lexists(b"%d/fd/%d" % (thread, block + DATAGRAM_SLOTS.start - _MARGIN)):
-            for slot in DATAGRAM_SLOTS:
-                if not os.path.lexists(b"%d/fd/%d" % (thread, block + slot)):
-                    return block + slot
-    fail(errno.EMFILE)
 
 
 def _mute(udp: socket.socket) -> None:
@@ -94,8 +83,9 @@ def _send_as(muted: socket.socket, host: str, port: int, data: bytes) -> None:
 
 
 class Datagrams:
-    def __init__(self, sockets: BareSockets) -> None:
+    def __init__(self, sockets: BareSockets, slots: Slots) -> None:
         self._sockets = sockets
+        self._slots = slots
 
     def handlers(self) -> dict[str, Handler]:
         on, send, receive, nameless = self._on_udp, self._send, self._receive, (0, 0)
@@ -117,7 +107,7 @@ class Datagrams:
                 return self._sockets.hand_out(made, kind)
             keep_to_loopback(made)
             _mute(made)
-            return self._sockets.hand_out(made, kind, _free_slot(call.thread))
+            return self._slots.place(call, made, kind)
 
     def _on_udp(self, act: Callable[[Call, socket.socket, list[int]], Outcome]) -> Handler:
         def handle(call: Call, arguments: list[int]) -> Outcome:

@@ -17,6 +17,7 @@ from fsguard.linux.bare.files import BareOpening, BareResolver, BareRulings
 from fsguard.linux.bare.ipc import SystemV
 from fsguard.linux.bare.neighbours import Neighbours
 from fsguard.linux.bare.scratch import Scratch
+from fsguard.linux.bare.slots import Slots
 from fsguard.linux.bare.sockets import BareSockets
 from fsguard.linux.gate import parts
 from fsguard.linux.gate.call import signed
@@ -53,11 +54,13 @@ def _assemble(
     sockets, custody = made.sockets, None if plan.features.copies_descriptors else Custody(reaper)
     assert isinstance(sockets, BareSockets)
     sockets.share_network(listeners, custody)
+    slots = Slots(sockets)
+    udp = datagrams.Datagrams(sockets, slots)
     made.handlers.update(
-        Neighbours(reaper).handlers() | system_v.handlers() | datagrams.Datagrams(sockets).handlers(),
+        Neighbours(reaper).handlers() | system_v.handlers() | udp.handlers(),
         listen=lambda call, a: sockets.listen(call, signed(a[0]), signed(a[1])),
     )
-    return made if custody is None else made._replace(chores=(*made.chores, custody))
+    return made._replace(chores=(*made.chores, slots, *([] if custody is None else [custody])))
 
 
 def be_gate(plan: Plan, scratch: Scratch, supervisor: Channel, network: Channel) -> None:
