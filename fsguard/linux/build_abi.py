@@ -14,12 +14,12 @@ struct iovec { uintptr_t base; size_t length; };
 ssize_t process_vm_readv(int pid, struct iovec *local, unsigned long local_count,
                          struct iovec *remote, unsigned long remote_count, unsigned long flags);
 
-struct pollfd { int fd; short events; short revents; };
 void *core_new(char *notes);
 void core_set_zone(void *core, int number, char *folder, char *marks, int rights);
 void core_set_actor(void *core, int number, uint32_t thread);
-size_t core_take_notes(void *core);
-int core_poll(void *core, struct pollfd *watched, int count, int listeners, int timeout, char *notice);
+size_t core_take_turn(void *core);
+void core_end_turn(void *core);
+int core_serve(void *core, int listener, char *notice, int interrupt);
 """
 
 

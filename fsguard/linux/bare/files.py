@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from fsguard import globs
 from fsguard.linux import mounts
 from fsguard.linux.bare import tree
-from fsguard.linux.bare.scratch import Scratch
+from fsguard.linux.bare.scratch import PREFIX, Scratch
 from fsguard.linux.gate.call import Call, Opened, Outcome
 from fsguard.linux.gate.opening import Opening
 from fsguard.linux.gate.processes import Chains
@@ -82,6 +82,9 @@ class BareRulings(Rulings):
 
     def special_paths(self) -> tuple[bytes, ...]:
         return *super().special_paths(), *self._other_procs, *_NAME_SERVICE
+
+    def special_marks(self) -> set[bytes]:
+        return super().special_marks() | {b"/" + PREFIX}
 
     def adopt_terminal(self, master: int) -> None:
         for key in [key for key, held in self._terminals.items() if not os.fstat(held).st_nlink]:

@@ -9,8 +9,8 @@ from fsguard.linux import mounts
 from fsguard.removal import remove_tree
 from fsguard.wall import WallError
 
-_PREFIX = b"pinfold-"
-_NAME = _PREFIX + rb"[0-9a-f]{12}(/|\Z)"
+PREFIX = b"pinfold-"
+_NAME = PREFIX + rb"[0-9a-f]{12}(/|\Z)"
 
 
 class Scratch(NamedTuple):
@@ -53,7 +53,7 @@ class Scratch(NamedTuple):
 
     def is_another_runs(self, path: bytes) -> bool:
         folder = self.root.rpartition(b"/")[0] + b"/"
-        if not path.startswith(folder + _PREFIX) or globs.within(path, self.root):
+        if not path.startswith(folder + PREFIX) or globs.within(path, self.root):
             return False
         return re.match(_NAME, path[len(folder) :]) is not None
 
@@ -63,4 +63,4 @@ class Scratch(NamedTuple):
 
 def choose() -> Scratch:
     """The path is short, as a unix socket's must be."""
-    return Scratch(os.path.realpath(b"/tmp") + b"/" + _PREFIX + os.urandom(6).hex().encode())
+    return Scratch(os.path.realpath(b"/tmp") + b"/" + PREFIX + os.urandom(6).hex().encode())

@@ -1,40 +1,33 @@
-"""Drives _core.c: tells it what earlier calls have shown to be plain, and records what it has done."""
+"""Drives the C core: tells it what earlier calls have shown to be plain, and records what it has done."""
 
 import collections
 import functools
 import itertools
 import os
-import select
 import time
-from collections.abc import Iterable
 from typing import Any
 
 from fsguard import globs
 from fsguard.events import Event, EventKind, Process
 from fsguard.linux._abi import ffi
 from fsguard.linux.gate.call import NAMES, Call
-from fsguard.linux.gate.intake import Intake
 from fsguard.linux.gate.parts import Parts
-from fsguard.linux.gate.rulings import LANDING_PREFIX
 from fsguard.paths import PRIVATE
 from fsguard.zones import Zone, zone_beneath
 
-# _core.c has these too.
+# c/core.h has these too.
 _ZONES, _ACTORS, _NOTE_BYTES = 64, 64, 1 << 16
 _READ, _WRITE, _NOTE_READS, _NOTE_WRITES, _READS_CONTINUE = 1, 2, 4, 8, 16
 # As for a process chain: an exit or a new parent is not seen.
 _ACTOR_SECONDS = 1.0
-# Without namespaces, the other runs' temp folders are closed by their names, which no rule mentions.
-_RUN_FOLDER = b"/pinfold-"
 # Finding a zone takes a walk from the root, and a path can be 2,000 folders deep.
 _DEEPEST_ZONE = 32
 
 
-class CoreIntake(Intake):
-    def __init__(self, others: Iterable[int], library: Any, parts: Parts) -> None:
-        super().__init__(others)
+class Core:
+    def __init__(self, library: Any, parts: Parts) -> None:
         self._library, self._rulings, self._entries = library, parts.rulings, parts.entries
-        self._notes, self._notice = ffi.new("char[]", _NOTE_BYTES), ffi.new("char[80]")
+        self._notes = ffi.new("char[]", _NOTE_BYTES)
         self._core = library.core_new(self._notes)
         # Each with the C strings that the core points at.
         self._zones: list[tuple[Zone, Any, Any]] = []
@@ -42,19 +35,24 @@ class CoreIntake(Intake):
         self._actors_expire = 0.0
         self._zone_beneath = functools.lru_cache(maxsize=1024)(self._find_zone)
 
-    def wait(self, milliseconds: int) -> tuple[list[Call], list[int]]:
+    def serve(self, listener: int, notice: Any, interrupt: int) -> bool:
+        """Until a call, in `notice`, is Python's to serve. False if the listener has hung up instead."""
+        return bool(self._library.core_serve(self._core, listener, notice, interrupt))
+
+    def take_turn(self) -> None:
+        """Keeps the core and every other thread waiting. All methods but `serve` need a turn."""
+        if size := self._library.core_take_turn(self._core):
+            self._read_notes(ffi.unpack(self._notes, size))
+
+    def end_turn(self) -> None:
+        self._library.core_end_turn(self._core)
+
+    def takes_notes(self) -> bool:
+        return bool(self._actors)
+
+    def review(self) -> None:
         if self._actors and time.monotonic() > self._actors_expire:
             self._forget_actors()
-        if self._actors and milliseconds < 0:
-            milliseconds = int(_ACTOR_SECONDS * 1000)
-        watched, count = self._watched, len(self.listeners)
-        place = self._library.core_poll(self._core, watched, len(watched), count, milliseconds, self._notice)
-        if size := self._library.core_take_notes(self._core):
-            self._read_notes(ffi.unpack(self._notes, size))
-        ready = [
-            it.fd for it in watched if it.revents & select.POLLHUP or (it.revents and it.fd in self._others)
-        ]
-        return [self.listeners[watched[place].fd].call_in(self._notice)] if place >= 0 else [], ready
 
     def learn(self, call: Call) -> None:
         if call.name in ("execve", "execveat"):
@@ -76,18 +74,13 @@ class CoreIntake(Intake):
         self._forget_zones()
         self._zone_beneath.cache_clear()
 
-    def _watch(self) -> None:
-        self._watched = ffi.new(
-            "struct pollfd[]", [(it, select.POLLIN) for it in (*self.listeners, *self._others)]
-        )
-
     def _find_zone(self, folder: bytes) -> Zone | None:
         special = self._rulings.special_paths()
         if any(globs.within(folder, path) for path in special):
             return None
         mounts = (mount.path for mount in self._rulings.layout.mounts)
         zone = zone_beneath(self._rulings.policy.files, folder, (*special, *mounts))
-        return zone and zone._replace(marks=zone.marks | {LANDING_PREFIX, _RUN_FOLDER})
+        return zone and zone._replace(marks=zone.marks | self._rulings.special_marks())
 
     def _rights(self, zone: Zone) -> int:
         if zone.read.action != "allow":

@@ -1,43 +1,43 @@
 """Waits for trapped calls, and for the gate's other descriptors."""
 
 import select
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from fsguard.linux.gate.call import Call, Listener
 
+TICK_SECONDS = 0.05
+
 
 class Intake:
-    def __init__(self, others: Iterable[int]) -> None:
-        self.listeners: dict[int, Listener] = {}
-        self._others = tuple(others)
-        self._watch()
+    _LISTENER_EVENTS = select.POLLIN
+
+    def __init__(self, others: Iterable[int], serve: Callable[[Call], None]) -> None:
+        self._serve = serve
+        self._listeners: dict[int, Listener] = {}
+        self._poller = select.poll()
+        for descriptor in others:
+            self._poller.register(descriptor, select.POLLIN)
 
     def add(self, listener: Listener) -> None:
-        self.listeners[listener.descriptor] = listener
-        self._watch()
+        self._listeners[listener.descriptor] = listener
+        self._poller.register(listener.descriptor, self._LISTENER_EVENTS)
 
     def remove(self, descriptor: int) -> Listener:
-        listener = self.listeners.pop(descriptor)
-        self._watch()
-        return listener
+        self._poller.unregister(descriptor)
+        return self._listeners.pop(descriptor)
 
-    def wait(self, milliseconds: int) -> tuple[list[Call], list[int]]:
-        """The calls that have come, and the descriptors that are readable or, of listeners, have hung up."""
-        calls, ready = [], []
-        for descriptor, happened in self._poller.poll(milliseconds):
-            if descriptor not in self.listeners or happened & select.POLLHUP:
+    def wait(self, ticking: bool) -> list[int]:
+        """Serves the calls that come. Gives the descriptors that are readable or, of listeners, have hung up."""
+        ready = []
+        for descriptor, happened in self._poller.poll(TICK_SECONDS * 1000 if ticking else None):
+            if descriptor not in self._listeners or happened & select.POLLHUP:
                 ready.append(descriptor)
-            elif happened & select.POLLIN and (call := self.listeners[descriptor].receive()):
-                calls.append(call)
-        return calls, ready
+            elif happened & select.POLLIN and (call := self._listeners[descriptor].receive()):
+                self._serve(call)
+        return ready
 
     def learn(self, call: Call) -> None:
         """Called with each call that has been decided, before it is answered."""
 
     def forget(self) -> None:
         """Called when the policy has changed."""
-
-    def _watch(self) -> None:
-        self._poller = select.poll()
-        for descriptor in (*self.listeners, *self._others):
-            self._poller.register(descriptor, select.POLLIN)

@@ -12,9 +12,9 @@ from fsguard.channel import Channel
 from fsguard.events import Event, EventKind
 from fsguard.linux.features import Features
 from fsguard.linux.gate.call import Call, Listener, Outcome, Reply
-from fsguard.linux.gate.core import CoreIntake
-from fsguard.linux.gate.intake import Intake
+from fsguard.linux.gate.intake import TICK_SECONDS, Intake
 from fsguard.linux.gate.parts import Parts
+from fsguard.linux.gate.receivers import Receivers
 from fsguard.linux.gate.replays import Replays
 from fsguard.linux.gate.resolver import identity
 from fsguard.linux.gate.rulings import QuestionNeededError
@@ -24,7 +24,6 @@ from fsguard.policy import Policy
 from fsguard.verdict import Verdict
 from fsguard.wall import Asked, Command, Decided, InnerSocket, NotStarted, Routed, Started
 
-_TICK_SECONDS = 0.05
 _LARGEST_BATCH = 256
 
 
@@ -58,7 +57,9 @@ class Gate:
             channels.reaper.fileno(): self._hear_reaper,
         }
         self._intake = (
-            CoreIntake(self._readers, features.core, parts) if features.core else Intake(self._readers)
+            Receivers(self._readers, self._serve, features.core, parts)
+            if features.core
+            else Intake(self._readers, self._serve)
         )
         self._spawned: dict[int, tuple[str, dict[tuple[int, int], int]]] = {}
         self._starting: dict[int, bytes] = {}
@@ -68,20 +69,19 @@ class Gate:
         """Until the supervisor closes the sandbox. Raises EOFError if it, or the reaper, dies."""
         next_tick = 0.0
         while self._open:
-            busy = self._rulings.events or any(self._chores)
-            calls, ready = self._intake.wait(int(_TICK_SECONDS * 1000) if busy else -1)
-            for call in calls:
-                outcome = self._decide(call)
-                self._intake.learn(call)
-                self._finish(call, outcome)
-            for descriptor in ready:
+            for descriptor in self._intake.wait(ticking=bool(self._rulings.events) or any(self._chores)):
                 self._readers.get(descriptor, functools.partial(self._retire, descriptor))()
-            if busy and time.monotonic() > next_tick:
+            if time.monotonic() > next_tick:
                 self._report()
                 for chore in filter(None, self._chores):
                     chore.review()
-                next_tick = time.monotonic() + _TICK_SECONDS
+                next_tick = time.monotonic() + TICK_SECONDS
         return self._rulings.events
+
+    def _serve(self, call: Call) -> None:
+        outcome = self._decide(call)
+        self._intake.learn(call)
+        self._finish(call, outcome)
 
     def _decide(self, call: Call) -> Outcome:
         # The news of a command's exec comes by way of the reaper, and the command may be quicker.

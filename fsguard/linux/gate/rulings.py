@@ -48,6 +48,10 @@ class Rulings:
         """Where the gate does more than the path rules say."""
         return b"/dev", b"/proc", b"/sys"
 
+    def special_marks(self) -> set[bytes]:
+        """The same for any path that holds one of these."""
+        return {LANDING_PREFIX}
+
     def on_write(self, place: Place, is_folder: bool = False) -> Verdict:
         path = place.path
         if place.foreign:

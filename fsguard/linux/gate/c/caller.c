@@ -1,0 +1,78 @@
+/* What the core learns of the thread that made a call. */
+#ifdef __linux__
+#include "core.h"
+#include <sys/uio.h>
+
+enum { PAGE = 4096, PIECE = 256, ANY_THREAD = O_EXCL };
+
+bool copy(struct call *call, void *into, uint64_t address, size_t size) {
+    struct iovec local = {into, size}, remote = {(void *)address, size};
+    return process_vm_readv(call->notice->pid, &local, 1, &remote, 1, 0) == (ssize_t)size;
+}
+
+/* The page after a string's end may not be mapped. */
+bool copy_string(struct call *call, char *into, uint64_t address, size_t room) {
+    for (size_t done = 0, size; done < room; done += size) {
+        size = PAGE - (address + done) % PAGE;
+        if (size > PIECE) size = PIECE;
+        if (size > room - done) size = room - done;
+        if (!copy(call, into + done, address + done, size)) return false;
+        if (memchr(into + done, 0, size)) return true;
+    }
+    return false;
+}
+
+void name_link(char link[LINK_BYTES], struct call *call, int descriptor) {
+    if (descriptor == AT_FDCWD) snprintf(link, LINK_BYTES, "%u/cwd", call->notice->pid);
+    else snprintf(link, LINK_BYTES, "%u/fd/%d", call->notice->pid, descriptor);
+}
+
+bool read_link(struct call *call, int descriptor, char *into) {
+    char link[LINK_BYTES];
+    name_link(link, call, descriptor);
+    ssize_t length = readlink(link, into, LONGEST_PATH);
+    if (length <= 0 || length >= LONGEST_PATH) return false;
+    into[length] = 0;
+    return into[0] == '/' && !strstr(into, " (deleted)");
+}
+
+/* What is open of a thread stays with it, whichever has the id later, and then fails. */
+static void know(struct core *core, uint32_t thread) {
+    if (core->known.status >= 0) close(core->known.status);
+    if (core->known.handle >= 0) close(core->known.handle);
+    core->known.status = core->known.handle = -1;
+    core->known.thread = thread;
+}
+
+static bool read_umask(int file) {
+    char status[128] = {0};
+    char *line = pread(file, status, sizeof status - 1, 0) > 0 ? strstr(status, "\nUmask:\t") : NULL;
+    if (line) umask(strtol(line + 8, NULL, 8));
+    return line;
+}
+
+/* It is read each time. To keep it, `umask` would have to be trapped, and a signal could then make that fail. */
+bool take_umask(struct call *call) {
+    struct core *core = call->core;
+    char path[LINK_BYTES];
+    if (core->known.thread == call->notice->pid && read_umask(core->known.status)) return true;
+    know(core, call->notice->pid);
+    snprintf(path, sizeof path, "%u/status", call->notice->pid);
+    core->known.status = open(path, O_RDONLY | O_CLOEXEC);
+    return read_umask(core->known.status);
+}
+
+/* The very same open file, or -1. Before Linux 6.9, only a process's first thread has a pidfd. */
+int duplicate(struct call *call, int descriptor) {
+    struct core *core = call->core;
+    if (core->known.thread != call->notice->pid) know(core, call->notice->pid);
+    if (core->known.handle < 0) core->known.handle = syscall(SYS_pidfd_open, call->notice->pid, ANY_THREAD);
+    if (core->known.handle < 0) core->known.handle = syscall(SYS_pidfd_open, call->notice->pid, 0);
+    return syscall(SYS_pidfd_getfd, core->known.handle, descriptor, 0);
+}
+
+/* Once the thread has gone, what was read under its id may be another's. */
+bool is_waiting(struct call *call) {
+    return !ioctl(call->listener, SECCOMP_IOCTL_NOTIF_ID_VALID, &call->notice->id);
+}
+#endif

@@ -1,0 +1,92 @@
+/* What Python calls, and the loop of a thread that receives calls. All but `core_new`, `core_take_turn` and
+   `core_serve` need Python's turn. */
+#ifdef __linux__
+#include "core.h"
+#include <poll.h>
+#include <signal.h>
+
+struct core *core_new(char *notes) {
+    struct core *core = calloc(1, sizeof *core);
+    if (!core) return NULL;
+    turns_start(&core->gate);
+    turns_start(&core->names);
+    pthread_mutex_init(&core->noting, NULL);
+    for (int number = 0; number < HANDOVERS; number++) pthread_mutex_init(&core->handovers[number], NULL);
+    core->notes = notes;
+    core->known.status = core->known.handle = -1;
+    return core;
+}
+
+/* Gives the size of the notes, which must be read in this turn. */
+size_t core_take_turn(struct core *core) {
+    take_turn(&core->gate, true);
+    size_t noted = core->noted;
+    core->noted = core->written.inode = 0;
+    return noted;
+}
+
+void core_end_turn(struct core *core) { end_turn(&core->gate, true); }
+
+/* The strings stay the caller's. A null folder clears the zone. */
+void core_set_zone(struct core *core, int number, char *folder, char *marks, int rights) {
+    core->zones[number] = (struct zone){folder, marks, rights};
+}
+
+void core_set_actor(struct core *core, int number, uint32_t thread) { core->actors[number] = thread; }
+
+static void respond(struct call *call) {
+    int flags = call->continues ? SECCOMP_USER_NOTIF_FLAG_CONTINUE : 0;
+    struct seccomp_notif_resp response = {call->notice->id, 0, -call->error, flags};
+    ioctl(call->listener, SECCOMP_IOCTL_NOTIF_SEND, &response);
+}
+
+static bool inject(struct call *call) {
+    struct seccomp_notif_addfd request = {call->notice->id, SECCOMP_ADDFD_FLAG_SEND, call->opened, 0,
+                                          call->opened_flags};
+    call->error = ioctl(call->listener, SECCOMP_IOCTL_NOTIF_ADDFD, &request) < 0 ? errno : 0;
+    close(call->opened);
+    pthread_mutex_unlock(call->handover);
+    return !call->error;
+}
+
+static bool serve(struct call *call) {
+    struct core *core = call->core;
+    bool changes = !only_reads(&call->notice->data);
+    take_turn(&core->gate, false);
+    for (int actor = 0; actor < ACTORS; actor++)
+        if (core->actors[actor] == call->notice->pid) call->actor = actor;
+    take_turn(&core->names, changes);
+    /* A rename leaves the most notes. */
+    bool performed = !(changes && core->noted + 3 * LONGEST_NOTE > NOTE_BYTES) && perform(call);
+    end_turn(&core->names, changes);
+    bool answered = performed && call->handover && inject(call);
+    end_turn(&core->gate, false);
+    if (performed && !answered) respond(call);
+    return performed;
+}
+
+/* `interrupt` is let in only here, since an injection that a signal breaks off would answer with a wrong number. */
+static bool receive(int listener, struct seccomp_notif *notice, const sigset_t *interrupt) {
+    memset(notice, 0, sizeof *notice);
+    pthread_sigmask(SIG_UNBLOCK, interrupt, NULL);
+    bool received = !ioctl(listener, SECCOMP_IOCTL_NOTIF_RECV, notice);
+    pthread_sigmask(SIG_BLOCK, interrupt, NULL);
+    return received;
+}
+
+/* Serves calls until one, in `notice`, is Python's to serve. Gives 0 once the listener has hung up. */
+int core_serve(struct core *core, int listener, struct seccomp_notif *notice, int interrupt) {
+    sigset_t signals;
+    sigemptyset(&signals);
+    sigaddset(&signals, interrupt);
+    for (;;) {
+        struct call call = {.core = core, .listener = listener, .notice = notice, .actor = -1};
+        struct pollfd state = {listener, 0, 0};
+        if (!receive(listener, notice, &signals)) {
+            if (poll(&state, 1, 0) > 0 && state.revents & (POLLHUP | POLLNVAL)) return 0;
+        } else if (!serve(&call)) {
+            return 1;
+        }
+    }
+}
+#endif
