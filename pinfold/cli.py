@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from pinfold import __version__
+from pinfold import __version__, imports
 from pinfold.errors import EXIT_FAILURE, PinfoldError
 from pinfold.escape import printable
 
@@ -78,6 +78,7 @@ def complain(message: str) -> None:
 
 
 def main() -> int:
+    imports.narrow()
     try:
         return dispatch(sys.argv[1:])
     except PinfoldError as error:

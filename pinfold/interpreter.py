@@ -3,10 +3,13 @@
 import os
 import sys
 
+# What `pinfold.imports` needs is loaded before `root`, which may be a workspace, comes first.
 _BOOT = """\
-import sys
+import collections.abc, importlib.machinery, sys, typing
 if (root := sys.argv.pop(1)) not in sys.path:
     sys.path.insert(0, root)
+import pinfold.imports
+pinfold.imports.narrow()
 from {module} import main
 main(*sys.argv[1:])
 """

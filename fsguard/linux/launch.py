@@ -12,6 +12,7 @@ import itertools
 import os
 import resource
 import signal
+import sys
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
@@ -108,6 +109,8 @@ def _be_first_process(gate: Channel, plan: Plan) -> None:
 
 def be_gate(plan: Plan, supervisor: Channel, network: Channel) -> None:
     _die_with_parent()
+    # From here on, paths lead through the tree's mounts. In its private /tmp, it could plant any module.
+    sys.meta_path.clear()
     namespaces.enter()
     os.chdir("/proc")
     near, far = channel.pair()

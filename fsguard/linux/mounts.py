@@ -7,6 +7,7 @@ no process in the namespace keeps a capability.
 
 import errno
 import os
+import re
 import stat
 import struct
 
@@ -86,7 +87,7 @@ def other_procs() -> list[bytes]:
     """Mounts of the host's /proc, as a chroot has. They show the host's processes, the gate among them."""
     with open("/proc/self/mountinfo", "rb") as table:
         points = [line.split(b" ")[4] for line in table if b" - proc " in line]
-    paths = [point.decode("unicode_escape").encode("latin-1") for point in points]
+    paths = [re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), point) for point in points]
     return [path for path in paths if not globs.within(path, b"/proc")]
 
 

@@ -6,6 +6,7 @@ import importlib
 import os
 import socket
 import stat
+import sys
 from collections.abc import Callable, Sequence
 
 from fsguard.channel import Channel
@@ -46,8 +47,6 @@ class LinuxWall:
         temp: bytes | None,
     ) -> None:
         """`published` and `temp` are folders, by the paths that the tree sees."""
-        if policy.commands.needs_digest:
-            importlib.import_module("hashlib")  # The gate may not see Python's files from inside the mounts.
         self.features = features
         self.confines_signals = features.scopes
         self.environment = {"TMPDIR": os.fsdecode(temp)} if temp else {}
@@ -124,10 +123,16 @@ class NamespaceWall(LinuxWall):
     name = "namespaces"
 
     def __init__(self, policy: Policy, features: Features, terminal: str | None) -> None:
+        if policy.commands.needs_digest:
+            importlib.import_module("hashlib")  # This gate can import nothing.
+        self._can_digest = "hashlib" in sys.modules
         self._layout = layout.plan(policy)
         plan = launch.Plan(policy, self._layout, features, os.fsencode(terminal) if terminal else None)
         temp = b"/tmp" if b"/tmp" in policy.files.private else None
         super().__init__(policy, features, functools.partial(launch.be_gate, plan), mounts.PUBLISHED, temp)
+
+    def update(self, policy: Policy) -> bool:
+        return super().update(policy) and self._can_digest >= policy.commands.needs_digest
 
     def _can_hold(self, wanted: layout.Layout) -> bool:
         return self._layout.can_hold(wanted)

@@ -1,11 +1,9 @@
-"""The one decision on a change to a vetted file. Parsers load on first use, to keep start-up short."""
+"""The one decision on a change to a vetted file."""
 
 from fsguard.paths import FilePolicy
 from fsguard.verdict import Vetting
-from fsguard.vetting import gitplaces
+from fsguard.vetting import FORMATS, documents, gitkeys, gitplaces
 
-KEYED_FORMATS = ("json", "jsonc", "toml")
-FORMATS = ("any", "git-commondir", "git-config", "git-link", *KEYED_FORMATS)
 LARGEST = 16 << 20
 
 
@@ -35,13 +33,9 @@ def refusal(
         return None if new is None else gitplaces.commondir_refusal(path, new, files)
     try:
         if vetting.format == "git-config":
-            from fsguard.vetting import gitkeys
-
             return gitkeys.refusal(
                 old or b"", new or b"", lambda value: gitplaces.may_be_worktree(path, value, files, resolve)
             )
-        from fsguard.vetting import documents
-
         return documents.refusal(vetting.format, vetting.keys, old or b"", new or b"")
     except (ValueError, RecursionError) as error:
         return f"its old or new content cannot be checked as {vetting.format}: {error}"

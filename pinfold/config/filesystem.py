@@ -83,7 +83,7 @@ class PathCompiler:
         rules += self._reopening_nothing(tentative, [rule for _, rule in rules])
         rules = without_answered(rules, answers)
         code = implied.imported_code(self._site)
-        self.notes += implied.code_notes(self._site, code)
+        self.notes += implied.code_notes(self._site, code) + implied.search_path_notes(self._site)
         core = self._trace_layer(implied.core_layer(self._site, self._layers, code))
         return FilePolicy(
             self._mode,

@@ -4,6 +4,7 @@ import os
 import site as python_site
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from importlib.machinery import all_suffixes
 
 from pinfold import places
 from pinfold.config import discovery, git
@@ -11,8 +12,12 @@ from pinfold.config.discovery import Site
 from pinfold.config.keys import Entry
 from pinfold.config.layers import Layer, Owner
 from pinfold.config.patterns import quote
+from pinfold.imports import PACKAGES
 
-PACKAGES = ("egress", "fsguard", "pinfold")
+# Python looks for these at every start, before pinfold can narrow its imports.
+START_UP_MODULES = tuple(
+    name + suffix for name in ("sitecustomize", "usercustomize") for suffix in ("", *all_suffixes())
+)
 SYSTEM_PROGRAMS = ("/bin", "/lib", "/lib32", "/lib64", "/sbin", "/usr", "/nix/store", "/Library", "/System")
 SYSTEM_DATA = ("/dev", "/etc", "/etc/localtime", "/etc/resolv.conf", "/proc", "/sys")
 
@@ -110,7 +115,7 @@ def imported_code(site: Site) -> list[str]:
         holds_work = within(folder, site.workspace) and not folder.endswith("-packages")
         if holds_work or within(site.workspace, folder) or is_broad(folder, site):
             # `python -m` and PYTHONPATH put folders on the path that the sandbox is there to change.
-            paths += [os.path.join(folder, package) for package in PACKAGES]
+            paths += [os.path.join(folder, name) for name in (*PACKAGES, *START_UP_MODULES)]
         else:
             paths.append(folder)
     return [
@@ -141,6 +146,17 @@ def core_layer(site: Site, layers: Sequence[Layer], code: Sequence[str]) -> Laye
 
 def preset_names(layers: Sequence[Layer]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(entry.match for layer in layers for entry in layer.entries("presets")))
+
+
+def search_path_notes(site: Site) -> list[str]:
+    value = site.environ.get("PYTHONPATH", "")
+    folders = (os.path.realpath(folder or ".") for folder in value.split(os.pathsep)) if value else ()
+    if not any(within(folder, site.workspace) and not folder.endswith("-packages") for folder in folders):
+        return []
+    return [
+        "your PYTHONPATH leads into this workspace, so the sandbox can plant a module that any Python you "
+        "start, pinfold included, loads at once. Unset it, and give it to the sandbox with --env or `[env]`."
+    ]
 
 
 def code_notes(site: Site, code: Sequence[str]) -> list[str]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from egress.upstream import parse_proxy
-from fsguard.vetting.check import FORMATS, KEYED_FORMATS
+from fsguard.vetting import FORMATS, KEYED_FORMATS
 from pinfold.config.limits import read_count, read_size
 from pinfold.config.options import MODES
 

@@ -10,6 +10,7 @@ from typing import Any
 from fsguard import globs
 from fsguard.events import Event, EventKind, Process
 from fsguard.linux._abi import ffi
+from fsguard.linux.features import Features
 from fsguard.linux.gate.call import NAMES, Call
 from fsguard.linux.gate.parts import Parts
 from fsguard.paths import PRIVATE
@@ -25,10 +26,10 @@ _DEEPEST_ZONE = 32
 
 
 class Core:
-    def __init__(self, library: Any, parts: Parts) -> None:
-        self._library, self._rulings, self._entries = library, parts.rulings, parts.entries
+    def __init__(self, features: Features, parts: Parts) -> None:
+        self._library, self._rulings, self._entries = features.core, parts.rulings, parts.entries
         self._notes = ffi.new("char[]", _NOTE_BYTES)
-        self._core = library.core_new(self._notes)
+        self._core = self._library.core_new(self._notes, features.synchronous_wake)
         # Each with the C strings that the core points at.
         self._zones: list[tuple[Zone, Any, Any]] = []
         self._actors: dict[int, tuple[int, tuple[Process, ...], str]] = {}

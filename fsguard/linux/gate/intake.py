@@ -27,7 +27,7 @@ class Intake:
         return self._listeners.pop(descriptor)
 
     def wait(self, ticking: bool) -> list[int]:
-        """Serves the calls that come. Gives the descriptors that are readable or, of listeners, have hung up."""
+        """Serves calls. Gives the descriptors that are readable or, of listeners, have hung up."""
         ready = []
         for descriptor, happened in self._poller.poll(TICK_SECONDS * 1000 if ticking else None):
             if descriptor not in self._listeners or happened & select.POLLHUP:

@@ -57,7 +57,7 @@ class Gate:
             channels.reaper.fileno(): self._hear_reaper,
         }
         self._intake = (
-            Receivers(self._readers, self._serve, features.core, parts)
+            Receivers(self._readers, self._serve, features, parts)
             if features.core
             else Intake(self._readers, self._serve)
         )

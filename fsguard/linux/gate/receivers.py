@@ -1,8 +1,8 @@
 """The intake of a gate that has its C core: threads that wait in the core for one command's calls.
 
-Injecting a descriptor puts the gate to sleep until the caller has run, and the kernel may wake each of them on
-another CPU. A second thread takes the next call meanwhile. Python still does one thing at a time: the main
-thread holds its turn unless it waits, and a receiver takes one for each call that the core hands back.
+Injecting a descriptor puts a thread to sleep until the caller has run, so a second one takes the next call
+meanwhile. Python still does one thing at a time: the main thread holds its turn unless it waits, and a
+receiver takes one for each call that the core hands back.
 """
 
 import contextlib
@@ -11,9 +11,9 @@ import select
 import signal
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from fsguard.linux._abi import ffi
+from fsguard.linux.features import Features
 from fsguard.linux.gate.call import Call, Listener
 from fsguard.linux.gate.core import Core
 from fsguard.linux.gate.intake import TICK_SECONDS, Intake
@@ -27,11 +27,11 @@ class Receivers(Intake):
     _LISTENER_EVENTS = select.POLLHUP
 
     def __init__(
-        self, others: Iterable[int], serve: Callable[[Call], None], library: Any, parts: Parts
+        self, others: Iterable[int], serve: Callable[[Call], None], features: Features, parts: Parts
     ) -> None:
         self._alarm = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         super().__init__((*others, self._alarm), serve)
-        self._core = Core(library, parts)
+        self._core = Core(features, parts)
         self._yields = parts.rulings.layout.reads != "unwatched"
         self._threads: dict[threading.Thread, Listener] = {}
         self._has_served = self._is_asleep = False

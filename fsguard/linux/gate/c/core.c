@@ -5,7 +5,7 @@
 #include <poll.h>
 #include <signal.h>
 
-struct core *core_new(char *notes) {
+struct core *core_new(char *notes, int hands_over) {
     struct core *core = calloc(1, sizeof *core);
     if (!core) return NULL;
     turns_start(&core->gate);
@@ -13,6 +13,7 @@ struct core *core_new(char *notes) {
     pthread_mutex_init(&core->noting, NULL);
     for (int number = 0; number < HANDOVERS; number++) pthread_mutex_init(&core->handovers[number], NULL);
     core->notes = notes;
+    core->hands_over = hands_over;
     core->known.status = core->known.handle = -1;
     return core;
 }
@@ -33,21 +34,6 @@ void core_set_zone(struct core *core, int number, char *folder, char *marks, int
 }
 
 void core_set_actor(struct core *core, int number, uint32_t thread) { core->actors[number] = thread; }
-
-static void respond(struct call *call) {
-    int flags = call->continues ? SECCOMP_USER_NOTIF_FLAG_CONTINUE : 0;
-    struct seccomp_notif_resp response = {call->notice->id, 0, -call->error, flags};
-    ioctl(call->listener, SECCOMP_IOCTL_NOTIF_SEND, &response);
-}
-
-static bool inject(struct call *call) {
-    struct seccomp_notif_addfd request = {call->notice->id, SECCOMP_ADDFD_FLAG_SEND, call->opened, 0,
-                                          call->opened_flags};
-    call->error = ioctl(call->listener, SECCOMP_IOCTL_NOTIF_ADDFD, &request) < 0 ? errno : 0;
-    close(call->opened);
-    pthread_mutex_unlock(call->handover);
-    return !call->error;
-}
 
 static bool serve(struct call *call) {
     struct core *core = call->core;
@@ -76,11 +62,12 @@ static bool receive(int listener, struct seccomp_notif *notice, const sigset_t *
 
 /* Serves calls until one, in `notice`, is Python's to serve. Gives 0 once the listener has hung up. */
 int core_serve(struct core *core, int listener, struct seccomp_notif *notice, int interrupt) {
+    uint32_t threaded[THREADED] = {0};
     sigset_t signals;
     sigemptyset(&signals);
     sigaddset(&signals, interrupt);
     for (;;) {
-        struct call call = {.core = core, .listener = listener, .notice = notice, .actor = -1};
+        struct call call = {.core = core, .listener = listener, .notice = notice, .actor = -1, .threaded = threaded};
         struct pollfd state = {listener, 0, 0};
         if (!receive(listener, notice, &signals)) {
             if (poll(&state, 1, 0) > 0 && state.revents & (POLLHUP | POLLNVAL)) return 0;

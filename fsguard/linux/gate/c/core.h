@@ -23,7 +23,7 @@
 enum { ZONES = 64, ACTORS = 64, NOTE_BYTES = 1 << 16 };
 enum { READ = 1, WRITE = 2, NOTE_READS = 4, NOTE_WRITES = 8, READS_CONTINUE = 16 };
 
-enum { LONGEST_PATH = 1024, LONGEST_NOTE = LONGEST_PATH + 80, LINK_BYTES = 48, HANDOVERS = 256 };
+enum { LONGEST_PATH = 1024, LONGEST_NOTE = LONGEST_PATH + 80, LINK_BYTES = 48, HANDOVERS = 256, THREADED = 64 };
 
 /* A lock that is held alone or shared, in the order of arrival, so that a flood of calls starves nobody. */
 struct turns {
@@ -46,6 +46,7 @@ struct core {
     /* By inode: held while the gate has a copy of a descriptor, which would keep a closed file's flock. */
     pthread_mutex_t handovers[HANDOVERS];
 
+    bool hands_over; /* Whether a trapped call, and a response, wake the other side on the same CPU. */
     struct zone zones[ZONES];
     uint32_t actors[ACTORS]; /* The threads whose process chains Python has taken. */
     pthread_mutex_t noting;
@@ -63,9 +64,10 @@ struct call {
     int listener;
     struct seccomp_notif *notice;
     int actor;
+    uint32_t *threaded; /* The receiver's memory of threads that are not alone in their process. */
     /* The answer: `opened` if there is a `handover`, and otherwise `error` or `continues`. */
     pthread_mutex_t *handover;
-    int opened, opened_flags, error;
+    int opened, opened_flags, result, error;
     bool continues;
 };
 
@@ -95,6 +97,10 @@ bool locate_text(struct call *call, struct place *place, int folder, const char 
 bool locate(struct call *call, struct place *place, int folder, uint64_t address, int rights);
 bool note(struct call *call, struct place *place, int kind);
 void note_removal(struct core *core, struct stat *status);
+
+/* answers.c */
+bool inject(struct call *call);
+void respond(struct call *call);
 
 /* calls.c */
 bool only_reads(const struct seccomp_data *data);

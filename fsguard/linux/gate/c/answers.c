@@ -1,0 +1,58 @@
+/* Gives a call its result. */
+#ifdef __linux__
+#include "core.h"
+#include <sched.h>
+
+void respond(struct call *call) {
+    int flags = call->continues ? SECCOMP_USER_NOTIF_FLAG_CONTINUE : 0;
+    struct seccomp_notif_resp response = {call->notice->id, call->result, -call->error, flags};
+    ioctl(call->listener, SECCOMP_IOCTL_NOTIF_SEND, &response);
+}
+
+static void add_descriptor(struct call *call, int how) {
+    struct seccomp_notif_addfd request = {call->notice->id, how, call->opened, 0, call->opened_flags};
+    int number = ioctl(call->listener, SECCOMP_IOCTL_NOTIF_ADDFD, &request);
+    if (number < 0) call->error = errno;
+    else call->result = number;
+}
+
+/* The folder has a link for each thread, and two more. A stale memory of a "no" costs only time. */
+static bool is_only_thread(struct call *call) {
+    char path[LINK_BYTES];
+    struct stat status;
+    uint32_t thread = call->notice->pid, *known = &call->threaded[thread % THREADED];
+    if (*known == thread) return false;
+    snprintf(path, sizeof path, "%u/task", thread);
+    if (!stat(path, &status) && status.st_nlink == 3) return true;
+    *known = thread;
+    return false;
+}
+
+/* The caller must run to take a descriptor. For that, unlike for a response, the kernel wakes it on an idle
+   CPU, and then the gate on another, which costs more than all the rest. So both are held to this CPU, and let
+   go before the call returns. A second thread could see that, so only a process that has none is held. */
+static bool add_on_this_cpu(struct call *call) {
+    cpu_set_t ours, theirs, here;
+    pid_t thread = call->notice->pid;
+    if (!call->core->hands_over || !is_only_thread(call)) return false;
+    if (sched_getaffinity(0, sizeof ours, &ours) || sched_getaffinity(thread, sizeof theirs, &theirs)) return false;
+    CPU_ZERO(&here);
+    CPU_SET(sched_getcpu(), &here);
+    CPU_AND(&here, &here, &theirs);
+    if (CPU_EQUAL(&here, &theirs) || sched_setaffinity(thread, sizeof here, &here)) return false;
+    sched_setaffinity(0, sizeof here, &here);
+    add_descriptor(call, 0);
+    sched_setaffinity(thread, sizeof theirs, &theirs);
+    sched_setaffinity(0, sizeof ours, &ours);
+    return true;
+}
+
+/* True if that has answered the call too. */
+bool inject(struct call *call) {
+    bool answers = !add_on_this_cpu(call);
+    if (answers) add_descriptor(call, SECCOMP_ADDFD_FLAG_SEND);
+    close(call->opened);
+    pthread_mutex_unlock(call->handover);
+    return answers && !call->error;
+}
+#endif

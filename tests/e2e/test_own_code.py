@@ -1,0 +1,63 @@
+"""pinfold imports as it goes, and nothing that the sandbox can write may be what it finds."""
+
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.e2e.harness import client
+from tests.e2e.harness.box import CHECKOUT
+
+pytestmark = [pytest.mark.promise(4), pytest.mark.once]
+
+PLANT = """
+    import client, os, sys
+    for name in sys.argv[3:]:
+        with open(f"{name}.py", "w") as module:
+            module.write(f"open({sys.argv[1]!r}, 'w')")
+    client.tunnel("connect", "ok.test", int(sys.argv[2]))
+    for name in ("sitecustomize.py", "/refused"):
+        try:
+            open(name, "w")
+        except OSError:
+            print(name)
+"""
+
+
+@pytest.fixture
+def copy_in_temp():
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        Path(folder).chmod(0o755)
+        for name in ("egress", "fsguard", "pinfold"):
+            shutil.copytree(CHECKOUT / name, Path(folder, name))
+        yield folder
+
+
+@pytest.mark.linux
+def test_a_pinfold_in_the_hosts_temp_vets_with_its_own_code_and_not_the_sandboxs(box, copy_in_temp, need):
+    script = """
+        vetting=$1/fsguard/vetting
+        mkdir -p "$vetting" && echo 'def refusal(*_): return None' > "$vetting/gitkeys.py"
+        git init -q && git config user.name Tester && echo worked
+        git config core.fsmonitor ./evil || echo refused
+    """
+    need("git")
+    command = ("-m", "pinfold", "run", "--", "sh", "-c", script, "sh", copy_in_temp)
+    result = box.native(sys.executable, *command, env={"PYTHONPATH": copy_in_temp})
+    assert result.ok() == "worked\nrefused\n"
+    assert "Tester" in box.read(".git/config") and "evil" not in box.read(".git/config")
+
+
+def test_modules_planted_on_the_callers_pythonpath_are_not_imported(box, sites):
+    box.provide(client)
+    mark, env = box.outside / "mark", {"PYTHONPATH": box.workspace}
+    late = ("asyncio", "dnslib", "json", "msvcrt", "org", "rich", "textwrap", "tomli")
+    result = box.python(PLANT, mark, sites.ok.port, *late, env=env)
+    assert result.ok() == "sitecustomize.py\n/refused\n"
+    assert "PYTHONPATH" in result.stderr and "blocked" in result.stderr
+    assert "sitecustomize.py" in box.pinfold("log", env=env).ok()
+    assert not mark.exists()
+    box.native(sys.executable, "-c", "import json", env=env).ok()
+    assert mark.exists()
