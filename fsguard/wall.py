@@ -114,6 +114,8 @@ class Wall(Protocol):
     name: str
     # The wall's own processes. Every command descends from the last.
     pids: tuple[int, ...]
+    # How many threads they start for each command.
+    threads_per_command: int
     listeners: Listeners
     # Whether the tree's listeners are on the host's own loopback.
     shares_loopback: bool

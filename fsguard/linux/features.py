@@ -34,6 +34,11 @@ class Features(NamedTuple):
     # The gate's compiled fast path, if it was built. It cannot cope with a call that is replayed.
     core: Any
 
+    @property
+    def receivers(self) -> int:
+        """The gate's threads for each command."""
+        return 2 if self.core else 0
+
 
 def features_of(
     release: tuple[int, int],

@@ -48,6 +48,7 @@ class LinuxWall:
     ) -> None:
         """`published` and `temp` are folders, by the paths that the tree sees."""
         self.features = features
+        self.threads_per_command = features.receivers
         self.confines_signals = features.scopes
         self.environment = {"TMPDIR": os.fsdecode(temp)} if temp else {}
         self._published_path = os.fsdecode(published)

@@ -188,6 +188,7 @@ class SeatbeltWall:
             trial = profile.compile_profile(self._at_launch, plan, launching.TRIAL_PROGRAM)
             launching.try_profile(system.sandbox_exec, trial, self._kernel, plan.marks)
         keeping = self._keeper.expect(Keeping)
+        self.threads_per_command = 0
         self.pids: tuple[int, ...] = (*filter(None, [self._gate.pid if self._gate else None]), *keeping.pids)
         if self._gate:
             self._gate.send(self._watch(keeping, system))

@@ -47,9 +47,16 @@ class Limiter:
                 raise _unusable(error) from None
 
     def watch(
-        self, pids: tuple[int, ...], record: Callable[[Record], None], end: Callable[[PinfoldError], None]
+        self,
+        pids: tuple[int, ...],
+        record: Callable[[Record], None],
+        end: Callable[[PinfoldError], None],
+        later_threads: int = 0,
     ) -> None:
-        """`pids` are the wall's. `end` is called, on another thread, if the run must not go on."""
+        """`pids` are the wall's, which starts `later_threads` with a command.
+
+        `end` is called, on another thread, if the run must not go on.
+        """
         self._root, self._record, self._end = pids[-1], record, end
         self._started = time.monotonic()
         if self._group:
@@ -62,7 +69,7 @@ class Limiter:
             wanted = plan.rlimits(self._holds.values(), tree.user_task_count() + _SPARE_TASKS)
             self._holds["processes"] = self._holds["processes"]._replace(mechanism="sampling")
         else:
-            others = tree.task_count(map(psutil.Process, pids)) if counts else 0
+            others = tree.task_count(map(psutil.Process, pids)) + later_threads if counts else 0
             wanted = plan.rlimits(self._holds.values(), others)
         self.rlimits = tuple((kind, _no_higher(kind, most)) for kind, most in wanted.items())
         if sys.platform == "linux" and (size := dict(self.rlimits).get(resource.RLIMIT_FSIZE)):

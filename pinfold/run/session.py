@@ -235,7 +235,7 @@ class Session:
             export.require_sdk()
             self._exports = export.Exports(urls, self.log, self.settings.workspace, environ)
         if self._limiter:
-            self._limiter.watch(self.wall.pids, self.record, self.fail)
+            self._limiter.watch(self.wall.pids, self.record, self.fail, self.wall.threads_per_command)
 
     def _select(self, also: int) -> list[int]:
         watched = [self.wall.fileno(), self._failed, also]

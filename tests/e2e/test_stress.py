@@ -67,7 +67,10 @@ def test_a_soak_leaks_no_descriptor_thread_or_memory(box, sites, load):
         pytest.skip("only root can count an undumpable process's descriptors")
     box.provide(client)
     box.write("load.py", LOADS[load])
+    box.write("connect.py", LOADS["connections"])
     shell = Conversation(box)
+    # The proxy starts late, and would look like a leak.
+    assert shell.run(f"{PYTHON} connect.py {sites.ok.port} 9") == (0, "")
     assert shell.run(f"{PYTHON} load.py {sites.ok.port} {SOAK // 4}") == (0, "")
     before = usage(shell.process)
     assert shell.run(f"{PYTHON} load.py {sites.ok.port} {SOAK}") == (0, "")

@@ -20,8 +20,6 @@ from fsguard.linux.gate.intake import TICK_SECONDS, Intake
 from fsguard.linux.gate.parts import Parts
 from fsguard.linux.gate.waits import INTERRUPT
 
-_THREADS_FOR_A_COMMAND = 2
-
 
 class Receivers(Intake):
     _LISTENER_EVENTS = select.POLLHUP
@@ -32,6 +30,7 @@ class Receivers(Intake):
         self._alarm = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         super().__init__((*others, self._alarm), serve)
         self._core = Core(features, parts)
+        self._count = features.receivers
         self._yields = parts.rulings.layout.reads != "unwatched"
         self._threads: dict[threading.Thread, Listener] = {}
         self._has_served = self._is_asleep = False
@@ -40,7 +39,7 @@ class Receivers(Intake):
 
     def add(self, listener: Listener) -> None:
         super().add(listener)
-        for _ in range(_THREADS_FOR_A_COMMAND):
+        for _ in range(self._count):
             own = os.dup(listener.descriptor)
             thread = threading.Thread(target=self._receive, args=(listener, own), daemon=True)
             self._threads[thread] = listener
