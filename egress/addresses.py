@@ -4,7 +4,8 @@ The table is explicit because `ipaddress.is_global` passes multicast, site-local
 differs between Python versions.
 """
 
-from ipaddress import IPv4Address, IPv6Address, ip_network
+import functools
+from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from typing import NamedTuple
 
 Address = IPv4Address | IPv6Address
@@ -77,3 +78,10 @@ def classify(address: Address) -> AddressClass | None:
         if entry.version == version and number >> (width - entry.prefix_length) == entry.prefix:
             return entry
     return None
+
+
+@functools.lru_cache(maxsize=1024)
+def parse_and_classify(text: str) -> tuple[Address, AddressClass | None]:
+    """Each connection asks several times, and parsing is the slowest part of a verdict."""
+    address = ip_address(text)
+    return address, classify(address)

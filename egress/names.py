@@ -1,7 +1,9 @@
 """One spelling for each host, shared by rules and requests so that the two cannot disagree."""
 
 import re
-from ipaddress import IPv4Address, IPv6Address
+from ipaddress import IPv6Address
+
+from egress.addresses import parse_and_classify
 
 MAX_NAME_LENGTH = 253
 LABELS = re.compile(r"[a-z0-9_-]{1,63}(?:\.[a-z0-9_-]{1,63})*")
@@ -23,7 +25,7 @@ def normalise(host: str) -> str:
         )
     if NUMERIC_END.search(name):
         try:
-            IPv4Address(name)
+            parse_and_classify(name)
         except ValueError:
             raise ValueError("an IPv4 address is four decimal numbers, such as 192.0.2.1") from None
     return name

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from ipaddress import ip_address, ip_network
 from typing import Literal, NamedTuple, Protocol
 
-from egress.addresses import classify, leading_bits
+from egress.addresses import leading_bits, parse_and_classify
 from egress.names import is_address, join_host_port, normalise, parse_port, split_authority
 
 Action = Literal["allow", "ask", "deny"]
@@ -158,8 +158,7 @@ class RuleIndex:
     def address_tables(self, host: str) -> Iterator[tuple[PortTable, bool]]:
         if host in LOCALHOST and "localhost" in self.names:
             yield self.names["localhost"], True
-        address = ip_address("127.0.0.1" if host == "localhost" else host)
-        special = classify(address)
+        address, special = parse_and_classify("127.0.0.1" if host == "localhost" else host)
         for version, length in self.lengths:
             if version == address.version and (
                 table := self.ranges.get((version, length, leading_bits(address, length)))
@@ -244,7 +243,7 @@ class HostPolicy:
                 return rule.verdict._replace(reason=rule.reason or f"{host} is at {address}")
         if self.fixed.get(host) == address or (host == "localhost" and address in LOCALHOST):
             return None
-        special = classify(ip_address(address))
+        _, special = parse_and_classify(address)
         if special is None and not own:
             return None
         # What is left in `rule` comes from the main rules. An `ask` was answered only for the address itself.

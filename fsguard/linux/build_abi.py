@@ -10,6 +10,7 @@ import cffi
 DECLARATIONS = """
 long syscall(long number, ...);
 int ioctl(int descriptor, unsigned long request, void *argument);
+int connect(int descriptor, char *address, unsigned size);
 struct iovec { uintptr_t base; size_t length; };
 ssize_t process_vm_readv(int pid, struct iovec *local, unsigned long local_count,
                          struct iovec *remote, unsigned long remote_count, unsigned long flags);

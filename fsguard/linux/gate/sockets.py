@@ -230,4 +230,4 @@ class Sockets:
             os.set_blocking(descriptor, True)
 
     def _connect_now(self, descriptor: int, address: bytes) -> int:
-        return kernel.syscall("connect", descriptor, address, len(address))
+        return kernel.checked(kernel.libc.connect(descriptor, address, len(address)))
