@@ -61,6 +61,7 @@ def dispatch(words: Sequence[str]) -> int:
         )
     if name == "run":
         gc.disable()  # Start-up makes no garbage worth a search. The launch switches it on again.
+        vars(argparse)["_"] = str  # Nor are there translations, which gettext takes 3 ms to find out.
     command = importlib.import_module(f"pinfold.commands.{name}")
     # Finding the terminal's width would import shutil, and three compression libraries with it.
     formatter = functools.partial(argparse.HelpFormatter, width=100)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 
 from fsguard.linux import features as kernel_features
 from fsguard.linux.features import Features
@@ -44,8 +45,16 @@ def _refuse_losses(lost: dict[str, str], accepted: frozenset[str]) -> None:
         )
 
 
-def open_wall(policy: Policy, terminal: str | None, accepted: frozenset[str]) -> LinuxWall:
-    """Call this before the process has a second thread. `terminal` is the one that commands will get."""
+def open_wall(
+    policy: Policy,
+    terminal: str | None,
+    accepted: frozenset[str],
+    meanwhile: Callable[[], object] = lambda: None,
+) -> LinuxWall:
+    """Call this before the process has a second thread. `terminal` is the one that commands will get.
+
+    `meanwhile` is work to do, perhaps twice, while the gate sets the wall up.
+    """
     features = kernel_features.probe()
     _refuse_losses(losses(features, policy.files.mode), accepted)
     if not features.landlock:
@@ -54,12 +63,12 @@ def open_wall(policy: Policy, terminal: str | None, accepted: frozenset[str]) ->
         why = "pidfd_getfd is refused, as in a container"
     else:
         try:
-            return NamespaceWall(policy, features, terminal)
+            return NamespaceWall(policy, features, terminal, meanwhile)
         except NamespacesRefusedError as refusal:
             why = str(refusal)
     from fsguard.linux.bare.wall import BareWall
 
-    return BareWall(policy, features, terminal, why)
+    return BareWall(policy, features, terminal, why, meanwhile)
 
 
 def describe(policy: Policy, accepted: frozenset[str]) -> Description:

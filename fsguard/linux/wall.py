@@ -45,6 +45,7 @@ class LinuxWall:
         be_gate: Callable[[Channel, Channel], None],
         published: bytes,
         temp: bytes | None,
+        meanwhile: Callable[[], object],
     ) -> None:
         """`published` and `temp` are folders, by the paths that the tree sees."""
         self.features = features
@@ -54,6 +55,7 @@ class LinuxWall:
         self._published_path = os.fsdecode(published)
         self.network: Channel | None
         self._pid, self._gate, self.network = launch.start(be_gate)
+        meanwhile()
         try:
             ready, (self._published, *sockets) = self._receive()
         except WallError:
@@ -123,14 +125,17 @@ class LinuxWall:
 class NamespaceWall(LinuxWall):
     name = "namespaces"
 
-    def __init__(self, policy: Policy, features: Features, terminal: str | None) -> None:
+    def __init__(
+        self, policy: Policy, features: Features, terminal: str | None, meanwhile: Callable[[], object]
+    ) -> None:
         if policy.commands.needs_digest:
             importlib.import_module("hashlib")  # This gate can import nothing.
         self._can_digest = "hashlib" in sys.modules
         self._layout = layout.plan(policy)
         plan = launch.Plan(policy, self._layout, features, os.fsencode(terminal) if terminal else None)
         temp = b"/tmp" if b"/tmp" in policy.files.private else None
-        super().__init__(policy, features, functools.partial(launch.be_gate, plan), mounts.PUBLISHED, temp)
+        work = functools.partial(launch.be_gate, plan)
+        super().__init__(policy, features, work, mounts.PUBLISHED, temp, meanwhile)
 
     def update(self, policy: Policy) -> bool:
         return super().update(policy) and self._can_digest >= policy.commands.needs_digest

@@ -12,7 +12,7 @@ import tomli
 
 Key = tuple[str, ...]
 
-_STRING_OR_COMMENT = re.compile(r'("(?:[^"\\]|\\.)*+"?)|//[^\r\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
+_STRING_OR_COMMENT = r'(?s)("(?:[^"\\]|\\.)*+"?)|//[^\r\n]*|/\*.*?(?:\*/|\Z)'
 
 
 def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
@@ -46,7 +46,7 @@ def parse_json_with_comments(text: str) -> object:
     # Readers disagree on whether these end a line, and so on where a `//` comment stops.
     if re.search("\r(?!\n)|[\u2028\u2029]", text):
         raise ValueError("it holds a line break other than LF or CRLF")
-    return parse_json(_STRING_OR_COMMENT.sub(_without_comment, text))
+    return parse_json(re.sub(_STRING_OR_COMMENT, _without_comment, text))
 
 
 PARSERS: dict[str, Callable[[str], object]] = {

@@ -94,13 +94,13 @@ HARMLESS: dict[bytes, bytes] = {
 
 _WORKTREE = b"core.worktree"
 # A submodule's name becomes a path under `.git/modules`.
-_UNSAFE_SUBSECTION = re.compile(rb"^[-/]|(?:^|[/\\])\.\.(?:$|[/\\])|[\0-\x1f\x7f]|::")
+_UNSAFE_SUBSECTION = rb"^[-/]|(?:^|[/\\])\.\.(?:$|[/\\])|[\0-\x1f\x7f]|::"
 
 
 def _listed_name(key: bytes) -> bytes:
     section, _, rest = key.partition(b".")
     subsection, dot, name = rest.rpartition(b".")
-    return section + b".*." + name if dot and not _UNSAFE_SUBSECTION.search(subsection) else key
+    return section + b".*." + name if dot and not re.search(_UNSAFE_SUBSECTION, subsection) else key
 
 
 def _is_harmless(entry: Entry, may_be_worktree: Callable[[bytes], bool]) -> bool:

@@ -10,9 +10,9 @@ from fsguard.verdict import Vetting
 
 Resolve = Callable[[bytes], bytes | None]
 
-_LINK = re.compile(rb"gitdir: ([^\0-\x1f]+)\n?")
-_INNER_GIT_FOLDER = re.compile(rb"(?:^|/)\.git/(?:modules|worktrees)/[^/]")
-_COMMONDIR_PLACE = re.compile(rb".*/\.git/(?:(?:modules|worktrees)/.+/)?worktrees/[^/]+/commondir", re.DOTALL)
+_LINK = rb"gitdir: ([^\0-\x1f]+)\n?"
+_INNER_GIT_FOLDER = rb"(?:^|/)\.git/(?:modules|worktrees)/[^/]"
+_COMMONDIR_PLACE = rb"(?s).*/\.git/(?:(?:modules|worktrees)/.+/)?worktrees/[^/]+/commondir"
 # A folder under `worktrees` without a `commondir` is a repository of its own, with config and hooks.
 _RUNS_CODE = (b"config", b"config.worktree", b"commondir", b"hooks/pre-commit")
 
@@ -34,12 +34,12 @@ def _is_guarded(folder: bytes, files: FilePolicy) -> bool:
 
 
 def link_refusal(path: bytes, content: bytes, files: FilePolicy, resolve: Resolve) -> str | None:
-    link = _LINK.fullmatch(content)
+    link = re.fullmatch(_LINK, content)
     if not link:
         return "a .git file must be the one line `gitdir: PATH`"
     # The text itself must hold the protected names, or moving the file's folder could lose them.
-    target = _destination(path, link[1], resolve) if _INNER_GIT_FOLDER.search(link[1]) else None
-    if not target or not _INNER_GIT_FOLDER.search(target):
+    target = _destination(path, link[1], resolve) if re.search(_INNER_GIT_FOLDER, link[1]) else None
+    if not target or not re.search(_INNER_GIT_FOLDER, target):
         return "gitdir must lead straight to a folder under .git/modules or .git/worktrees"
     if not _is_guarded(target, files):
         return "gitdir leads to a folder whose config and hooks are not protected"
@@ -47,7 +47,7 @@ def link_refusal(path: bytes, content: bytes, files: FilePolicy, resolve: Resolv
 
 
 def commondir_refusal(path: bytes, content: bytes, files: FilePolicy) -> str | None:
-    if content not in (b"../..\n", b"../..") or not _COMMONDIR_PLACE.fullmatch(path):
+    if content not in (b"../..\n", b"../..") or not re.fullmatch(_COMMONDIR_PLACE, path):
         return "commondir may only be the `../..` of a folder under .git/worktrees"
     if not _is_guarded(path.rsplit(b"/", 3)[0], files):
         return "commondir leads to a folder whose config and hooks are not protected"
@@ -56,7 +56,7 @@ def commondir_refusal(path: bytes, content: bytes, files: FilePolicy) -> str | N
 
 def may_be_worktree(config: bytes, value: bytes, files: FilePolicy, resolve: Resolve) -> bool:
     """Only a submodule needs `core.worktree`, and its files lie in an ordinary writable folder."""
-    if not _INNER_GIT_FOLDER.search(config) or not value.startswith(b"../"):
+    if not re.search(_INNER_GIT_FOLDER, config) or not value.startswith(b"../"):
         return False
     target = _destination(config, value, resolve)
     if not target or b".git" in target.lower().split(b"/"):

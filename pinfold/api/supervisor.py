@@ -20,7 +20,8 @@ from pinfold.config.settings import Settings
 from pinfold.errors import PinfoldError
 from pinfold.log.record import Record, timestamp
 from pinfold.run.job import launch_failure
-from pinfold.run.session import PolicySource, Session, answer_saver
+from pinfold.run.opening import PolicySource, answer_saver, enclose
+from pinfold.run.session import Session
 
 CALL_VARIABLE = "PINFOLD_CALL"
 MOST_DENIALS = 1000
@@ -62,7 +63,10 @@ class Supervisor:
             include = settings.snapshot_include
             history.take(settings.workspace, include, "a Sandbox", os.environ, notes.append, quiet=True)
         source = PolicySource(self._load, answer_saver(request.options, os.environ, request.cwd))
-        self.session = Session(settings, source, os.environ, on_ask=self._tell, on_denial=self._note)
+        enclosure = enclose(settings, os.environ)
+        self.session = Session(
+            enclosure, settings, source, os.environ, on_ask=self._tell, on_denial=self._note
+        )
         opened = Opened(self.session.wall.name, settings.workspace, self.session.log.run, tuple(notes))
         self._tell(Reply(request.number, opened))
 

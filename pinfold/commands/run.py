@@ -16,9 +16,10 @@ from pinfold.config.load import load_settings
 from pinfold.config.settings import Settings
 from pinfold.errors import EXIT_FAILURE, PinfoldError
 from pinfold.run import compat, job, walls
-from pinfold.run.session import PolicySource, Session, answer_saver, can_ask
+from pinfold.run.opening import PolicySource, answer_saver, can_ask, enclose
 
 if TYPE_CHECKING:
+    from pinfold.run.session import Session
     from pinfold.terminal.private import PrivateTerminal
 
 
@@ -78,12 +79,15 @@ def run(command: Sequence[str], arguments: argparse.Namespace) -> NoReturn:
     settings = adjust(load_settings(chosen, os.environ, cwd))
     prepare(command, settings, arguments)
     private = private_terminal(settings)
+    enclosure = enclose(settings, os.environ, job.terminal_name(private))
+    from pinfold.run.session import Session
+
     session = Session(
+        enclosure,
         settings,
         PolicySource(lambda: adjust(updates.load()), answer_saver(chosen, os.environ, cwd)),
         os.environ,
         task=arguments.task,
-        terminal=job.terminal_name(private),
     )
     gc.enable()
     running, failure = job.Job(session, private), None
@@ -107,7 +111,7 @@ def run(command: Sequence[str], arguments: argparse.Namespace) -> NoReturn:
     os._exit(status)
 
 
-def report(session: Session, failure: str | None, arguments: argparse.Namespace) -> None:
+def report(session: "Session", failure: str | None, arguments: argparse.Namespace) -> None:
     for problem in filter(None, [failure, *session.problems]):
         complain(problem)
     if session.log.failure or (session.last_denial and not arguments.quiet):

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 from fsguard.wall import Exited, NotStarted, Stopped
 from fsguard.wall import Session as ProcessSession
 from pinfold.errors import EXIT_MISSING, EXIT_REFUSED, PinfoldError
-from pinfold.log.record import Record
-from pinfold.run.session import Session
 
 if TYPE_CHECKING:
+    from pinfold.log.record import Record
+    from pinfold.run.session import Session
     from pinfold.terminal.private import PrivateTerminal
 
 _NUMBER = 1
@@ -48,7 +48,7 @@ def _has_terminal() -> bool:
 
 
 class Job:
-    def __init__(self, session: Session, private: "PrivateTerminal | None") -> None:
+    def __init__(self, session: "Session", private: "PrivateTerminal | None") -> None:
         self._session = session
         self._private = private
 
@@ -124,7 +124,7 @@ class Job:
         self._forward(signal.SIGCONT)
 
 
-def launch_failure(program: str, report: NotStarted, denial: Record | None) -> PinfoldError:
+def launch_failure(program: str, report: NotStarted, denial: "Record | None") -> PinfoldError:
     if report.cause:
         return PinfoldError(report.cause)
     if report.errno == errno.EACCES and denial:

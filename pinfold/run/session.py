@@ -6,55 +6,30 @@ import select
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from fsguard.events import Event
 from fsguard.wall import Asked, Command, Decided, Exited, NotStarted, Started, Stopped
 from fsguard.wall import Session as ProcessSession
-from pinfold import places
 from pinfold.approval.broker import Broker, Question
-from pinfold.config.options import Options
 from pinfold.config.settings import Settings
 from pinfold.control import ControlServer, Handlers
 from pinfold.errors import PinfoldError
 from pinfold.log.record import Answer, Record
 from pinfold.log.writer import RunLog
-from pinfold.run import expose, walls
+from pinfold.run import expose
 from pinfold.run.hosts import LiveHosts
+from pinfold.run.opening import Enclosure, PolicySource
 from pinfold.run.outlet import Outlet
 from pinfold.run.records import Recorder
 
 if TYPE_CHECKING:
-    from pinfold.limits.limiter import Limiter
     from pinfold.log.export import Exports
 
 # A command that ends sooner, and makes no connection, never pays for loading the proxy.
 _PROXY_DELAY_SECONDS = 0.1
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy")
 _NOT_PROXIED = "localhost,127.0.0.1,::1"
-
-
-class PolicySource(NamedTuple):
-    """`load` reads the policy anew. `save(action, kind, rule)` stores a lasting answer."""
-
-    load: Callable[[], Settings]
-    save: Callable[[str, str, str], object]
-
-
-def answer_saver(options: Options, environ: Mapping[str, str], cwd: str) -> Callable[[str, str, str], None]:
-    def save(action: str, kind: str, rule: str) -> None:
-        from pinfold.config import edit
-
-        edit.save_answer(options, environ, cwd, action, kind, rule)
-
-    return save
-
-
-def can_ask(settings: Settings) -> bool:
-    asks_files = any(rule.kind.startswith("ask") for rule in settings.guard.files.rules)
-    asks = asks_files or settings.hosts.can_ask or settings.guard.commands.can_ask
-    asks = asks or settings.proxy.requests.can_ask
-    return asks and settings.approval.policy == "ask"
 
 
 def proxy_variables(url: str) -> dict[str, str]:
@@ -67,19 +42,16 @@ def _fixed_at_launch(settings: Settings) -> tuple[object, ...]:
 
 
 class Session:
-    """Make it before the process has a second thread, since the wall forks.
-
-    `settings` are those of the launch, and `current` those of the last reload.
-    """
+    """It takes the enclosure over. `settings` are those of the launch, and `current` of the last reload."""
 
     def __init__(
         self,
+        enclosure: Enclosure,
         settings: Settings,
         source: PolicySource,
         environ: Mapping[str, str],
         *,
         task: str = "",
-        terminal: str | None = None,
         on_ask: Callable[[Question], str | None] | None = None,
         on_denial: Callable[[Record], None] | None = None,
     ) -> None:
@@ -91,20 +63,11 @@ class Session:
         self._source = source
         self._on_denial = on_denial
         self._failure: PinfoldError | None = None
-        self._limiter: Limiter | None = None
         self._exports: Exports | None = None
         self._control: ControlServer | None = None
-        # A mask can cover only a folder that exists.
-        places.make_private(places.state_folder(environ))
-        places.make_private(settings.cache)
+        self.wall, self._limiter = enclosure
         with contextlib.ExitStack() as undo:
-            if settings.limits:
-                from pinfold.limits import limiter
-
-                self._limiter = limiter.Limiter(settings.limits, environ)
-                undo.callback(self._limiter.close)
-            self.wall = walls.open_wall(settings, terminal)
-            undo.callback(self.wall.close)
+            undo.callback(enclosure.close)
             self._exposed = [] if self.wall.shares_loopback else expose.listen(settings.expose)
             self.outlet = Outlet(settings, environ)
             self.outlet.publish(self.wall.publish)

@@ -1,6 +1,7 @@
 """Picks the wall for this machine. Only that platform's code is imported."""
 
 import sys
+from collections.abc import Callable
 
 from fsguard.wall import Description, Wall, WallError
 from pinfold.config.settings import Settings
@@ -32,11 +33,12 @@ def describe(settings: Settings) -> Description:
     return choice.describe(settings.guard, settings.accepted_losses)
 
 
-def open_wall(settings: Settings, terminal: str | None) -> Wall:
+def open_wall(settings: Settings, terminal: str | None, meanwhile: Callable[[], object]) -> Wall:
+    """`meanwhile` may be called while another process sets the wall up."""
     if _platform() == "darwin":
         from pinfold.run import seatbelt
 
         return seatbelt.open_wall(settings, terminal)
     from fsguard.linux import choice
 
-    return choice.open_wall(settings.guard, terminal, settings.accepted_losses)
+    return choice.open_wall(settings.guard, terminal, settings.accepted_losses, meanwhile)

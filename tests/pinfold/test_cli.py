@@ -39,8 +39,8 @@ def test_every_public_name_and_srt_key_is_documented():
 
 
 def test_run_imports_no_unused_feature():
-    source = "import sys, pinfold.commands.run; print(*sys.modules)"
+    source = "import sys, pinfold.commands.run, pinfold.run.session; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", source], cwd=ROOT, text=True).split())
     features = ("api", "learn", "limits", "snapshot", "doctor", "config.srt", "log.export")
-    assert "pinfold.run.session" in loaded
+    assert "pinfold.log.writer" in loaded
     assert loaded.isdisjoint({"psutil", "asyncio", "tomlkit", *(f"pinfold.{name}" for name in features)})

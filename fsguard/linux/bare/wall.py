@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Callable
 
 from fsguard.events import Event
 from fsguard.linux import layout
@@ -16,7 +17,14 @@ from fsguard.wall import WallError
 class BareWall(LinuxWall):
     shares_loopback = True
 
-    def __init__(self, policy: Policy, features: Features, terminal: str | None, why: str) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        features: Features,
+        terminal: str | None,
+        why: str,
+        meanwhile: Callable[[], object],
+    ) -> None:
         if not os.path.exists("/proc/thread-self/children"):
             raise WallError(f"{why}, and the other wall needs a kernel with CONFIG_PROC_CHILDREN.")
         self.name = "landlock" if features.landlock else "seccomp"
@@ -26,7 +34,7 @@ class BareWall(LinuxWall):
         self._layout = layout.plan(policy)._replace(reads="held", bounds_opens=False)
         plan = Plan(policy, self._layout, features, os.fsencode(terminal) if terminal else None)
         work = functools.partial(launch.be_gate, plan, self._scratch)
-        super().__init__(policy, features, work, self._scratch.published, self._scratch.temp)
+        super().__init__(policy, features, work, self._scratch.published, self._scratch.temp, meanwhile)
         self.environment |= self._scratch.variables()
 
     def close(self) -> list[Event]:
