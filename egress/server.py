@@ -32,6 +32,7 @@ BACKLOG = 4096
 ACCEPTS_PER_TURN = 32
 ACCEPT_PAUSE_SECONDS = 0.05
 NOTE_SECONDS = 120
+MOST_ASKERS = 2048
 MOST_DATAGRAM_BYTES = 4096
 # Connecting to the unspecified address reaches loopback.
 THIS_HOST = (*LOCALHOST, "0.0.0.0", "::")
@@ -76,6 +77,8 @@ class Egress:
         self._real_addresses, self._search_domains = real_addresses, search_domains
         self._services: dict[tuple[str, int], Service] = {}
         self._notes: Memory[tuple[Service, int], Any] = Memory(NOTE_SECONDS)
+        # A note for a datagram socket is not used up, so these fill their table.
+        self._askers: Memory[int, Any] = Memory(NOTE_SECONDS, MOST_ASKERS)
         self._tasks: dict[asyncio.Task[None], socket.socket | None] = {}
         self._paused: dict[int, asyncio.TimerHandle] = {}
         self._most_connections = limits.connections
@@ -119,7 +122,9 @@ class Egress:
         if target.host in THIS_HOST:
             target = target._replace(host="localhost")
             if service := self._services.get((protocol, target.port)):
-                if service != "direct":
+                if service == "dns_udp":
+                    self._askers.put(source_port, target.client)
+                elif service != "direct":
                     self._notes.put((service, source_port), target.client)
                 return Route.AS_IS
         if protocol == "udp" or self._checkpoint.decide(target).verdict.action == "deny":
@@ -244,7 +249,7 @@ class Egress:
 
     async def _answer_datagram(self, listener: socket.socket, packet: bytes, peer: Any) -> None:
         with contextlib.suppress(OSError):
-            client = self._notes.get(("dns_udp", peer[1]))
+            client = self._askers.get(peer[1])
             if reply := await self._responder.respond(packet, client, datagram=True):
                 listener.sendto(reply, peer)
 

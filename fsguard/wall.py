@@ -28,6 +28,17 @@ class Command(NamedTuple):
     rlimits: tuple[tuple[int, int], ...] = ()
 
 
+class Signal(NamedTuple):
+    number: int
+    signal_number: int
+    group: bool
+
+
+class Answer(NamedTuple):
+    number: int
+    allowed: bool
+
+
 class Listeners(NamedTuple):
     """Sockets that the tree can reach, for the supervisor to serve."""
 

@@ -22,16 +22,5 @@ class Confined(NamedTuple):
     pid: int
 
 
-class Signal(NamedTuple):
-    number: int
-    signal_number: int
-    group: bool
-
-
-class Answer(NamedTuple):
-    number: int
-    allowed: bool
-
-
 class Close(NamedTuple):
     pass

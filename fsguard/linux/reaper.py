@@ -19,8 +19,8 @@ from fsguard.channel import Channel
 from fsguard.linux import kernel, landlock, seccomp
 from fsguard.linux.features import Features
 from fsguard.linux.layout import Layout
-from fsguard.linux.messages import Confined, Signal
-from fsguard.wall import Command, Exited, NotStarted, Started, Stopped
+from fsguard.linux.messages import Confined
+from fsguard.wall import Command, Exited, NotStarted, Signal, Started, Stopped
 
 _LISTENER_TAKEN = (
     "this process tree has a seccomp listener already, and can have only one. Inside another sandbox, run "

@@ -13,9 +13,9 @@ from fsguard.channel import Channel
 from fsguard.events import Event
 from fsguard.linux import launch, layout, mounts
 from fsguard.linux.features import Features
-from fsguard.linux.messages import Answer, Broken, Close, Ready, Signal
+from fsguard.linux.messages import Broken, Close, Ready
 from fsguard.policy import Policy
-from fsguard.wall import Command, Decided, Listeners, Report, WallError
+from fsguard.wall import Answer, Command, Decided, Listeners, Report, Signal, WallError
 
 _LOST = "the sandbox's gate has died, so the command was ended"
 

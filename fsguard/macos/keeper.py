@@ -22,9 +22,9 @@ from fsguard import starting
 from fsguard.channel import Channel
 from fsguard.macos.kernel import Kernel
 from fsguard.macos.marks import Marks
-from fsguard.macos.messages import COMMAND_PARAMETER, Broken, Keep, Keeping, Signal
+from fsguard.macos.messages import COMMAND_PARAMETER, Broken, Keep, Keeping
 from fsguard.removal import remove_tree
-from fsguard.wall import Command, Exited, NotStarted, Started, Stopped
+from fsguard.wall import Command, Exited, NotStarted, Signal, Started, Stopped
 
 
 def _close_all_but(*kept: int) -> None:

@@ -60,14 +60,3 @@ class Seen(NamedTuple):
 
 class Broken(NamedTuple):
     cause: str
-
-
-class Signal(NamedTuple):
-    number: int
-    signal_number: int
-    group: bool
-
-
-class Answer(NamedTuple):
-    number: int
-    allowed: bool

@@ -18,13 +18,14 @@ from fsguard.macos.denials import LogStream
 from fsguard.macos.helper import Helper
 from fsguard.macos.kernel import Kernel
 from fsguard.macos.marks import Marks
-from fsguard.macos.messages import Answer, Keep, Keeping, Seen, Signal, StartKeeper, Watch, Watching
+from fsguard.macos.messages import Keep, Keeping, Seen, StartKeeper, Watch, Watching
 from fsguard.macos.profile import Needs, Plan
 from fsguard.macos.spelling import respell
 from fsguard.macos.system import System
 from fsguard.policy import Policy
 from fsguard.removal import remove_tree
 from fsguard.wall import (
+    Answer,
     Asked,
     Command,
     Decided,
@@ -32,6 +33,7 @@ from fsguard.wall import (
     Listeners,
     NotStarted,
     Report,
+    Signal,
     Started,
     Stopped,
     WallError,

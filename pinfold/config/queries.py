@@ -45,7 +45,7 @@ def on_host(settings: Settings, text: str) -> tuple[str, Verdict]:
 def on_request(settings: Settings, text: str) -> tuple[str, Verdict]:
     found = re.fullmatch(r"(?:(\S+) +)?(?:(https?)://)?([^/?#\s]+)(\S*)", text)
     try:
-        if not found:
+        if not found or (text.isalpha() and text.isupper()):
             raise ValueError("write a method and a URL, as in `POST https://api.github.com/gists`")
         host, port = split_host_port(found[3].rpartition("@")[2], 80 if found[2] == "http" else 443)
     except ValueError as error:

@@ -301,3 +301,16 @@ def test_the_example_shell_tool(box):
     assert output.startswith("hi\n[exit status 0]\n")
     assert f"[the sandbox blocked write {box.workspace}/.envrc: " in output
     assert output.endswith("[exit status 1]\n")
+
+
+@pytest.mark.once
+@pytest.mark.linux
+def test_a_folder_as_a_stream_is_refused(box):
+    box.write("file", "text")
+    source = """
+        with pinfold.Sandbox() as box:
+            error = raised(pinfold.PinfoldError, sh, box, "touch ran", stdin=os.open(".", os.O_RDONLY))
+            assert "a standard stream is a folder" in str(error) and not os.path.exists("ran")
+            assert sh(box, "cat", stdin=os.open("file", os.O_RDONLY)).stdout == "text"
+    """
+    host(box, source)

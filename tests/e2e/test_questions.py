@@ -183,6 +183,7 @@ def test_allow_takes_effect_in_a_run_under_way_or_says_that_it_cannot(box, serve
     needs_a_new_mount = box.has_namespaces
     assert ("restart" in told.stdout + told.stderr) == needs_a_new_mount
     assert (shell.run("touch ../outside/late")[0] != 0) == needs_a_new_mount
+    assert bool(box.denials(rule="needs a restart")) == needs_a_new_mount
     box.run("touch", "../outside/late").ok()
 
 

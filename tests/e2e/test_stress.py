@@ -79,7 +79,7 @@ def test_a_soak_leaks_no_descriptor_thread_or_memory(box, sites, load):
     )
     after = usage(shell.process)
     print(f"{load} on {box.machine}: descriptors, threads and MB went from {before} to {after}")
-    assert after[2] < before[2] + 15
+    assert after[2] < before[2] + 5
 
 
 ABUSE = """

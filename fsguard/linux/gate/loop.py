@@ -18,11 +18,11 @@ from fsguard.linux.gate.receivers import Receivers
 from fsguard.linux.gate.replays import Replays
 from fsguard.linux.gate.resolver import identity
 from fsguard.linux.gate.rulings import QuestionNeededError
-from fsguard.linux.messages import Answer, Close, Confined, Signal
+from fsguard.linux.messages import Close, Confined
 from fsguard.linux.seccomp import CHANGING_OPEN_FLAGS
 from fsguard.policy import Policy
 from fsguard.verdict import Verdict
-from fsguard.wall import Asked, Command, Decided, InnerSocket, NotStarted, Routed, Started
+from fsguard.wall import Answer, Asked, Command, Decided, InnerSocket, NotStarted, Routed, Signal, Started
 
 _LARGEST_BATCH = 256
 

@@ -23,6 +23,7 @@ _BYTECODE = rb"/__pycache__(/[^/]+\.pyc\.\d+)?\Z"
 
 _SYSTEM = Verdict("deny", "system files", "built-in", "the sandbox's /dev, /proc and /sys cannot be changed")
 _FOREIGN = Verdict("deny", "inherited files", "built-in", "the file was opened outside the sandbox")
+_TOO_LATE = Verdict("deny", "needs a restart", "built-in", "this path was read-only when the run began")
 _LANDING = Verdict("deny", "pinfold's own files", "built-in")
 
 
@@ -99,7 +100,9 @@ class Rulings:
             self.events.append(self._event(call, kind, path, verdict, arguments))
 
     def explain(self, call: Call, kind: EventKind, error: OSError) -> None:
-        """Log a path that a mask stopped on the way, before there was a place to judge."""
+        """Log what a mount stopped: a mask on the way to a place, or a write that was allowed too late."""
+        if error.errno == errno.EROFS and call.allowed and not self.layout.mount_of(call.allowed[1]).writable:
+            self.refuse(call, kind, call.allowed[1], _TOO_LATE)
         if error.errno == errno.EACCES and isinstance(error.filename, bytes) and error.filename[:1] == b"/":
             verdict = self.policy.files.decide("read", error.filename)
             if verdict.action == "deny":

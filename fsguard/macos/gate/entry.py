@@ -6,10 +6,11 @@ from importlib.machinery import BuiltinImporter, ExtensionFileLoader, FrozenImpo
 # All that a message to the gate is made of. A pickle could otherwise call any function.
 _VALUES = {
     "fsguard.commands": ("CommandPolicy", "CommandRule"),
-    "fsguard.macos.messages": ("Answer", "Keeping", "StartKeeper", "Watch"),
+    "fsguard.macos.messages": ("Keeping", "StartKeeper", "Watch"),
     "fsguard.paths": ("FilePolicy", "PathRule"),
     "fsguard.policy": ("Policy", "SocketRule"),
     "fsguard.verdict": ("Vetting",),
+    "fsguard.wall": ("Answer",),
 }
 
 

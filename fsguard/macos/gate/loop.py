@@ -19,21 +19,12 @@ from fsguard.macos.gate.client import Client
 from fsguard.macos.gate.decoding import Execution, Exit, Fork, Subject
 from fsguard.macos.gate.lineage import LOGGED_ARGUMENTS, Lineage, Member
 from fsguard.macos.gate.outbox import Outbox
-from fsguard.macos.messages import (
-    COMMAND_PARAMETER,
-    Answer,
-    Broken,
-    Hello,
-    Seen,
-    StartKeeper,
-    Watch,
-    Watching,
-)
+from fsguard.macos.messages import COMMAND_PARAMETER, Broken, Hello, Seen, StartKeeper, Watch, Watching
 from fsguard.macos.spawning import start_helper
 from fsguard.macos.system import System
 from fsguard.policy import Policy
 from fsguard.verdict import Verdict
-from fsguard.wall import Asked, Decided, NotStarted, Started, WallError
+from fsguard.wall import Answer, Asked, Decided, NotStarted, Started, WallError
 
 # A question's own time-out must come before its deadline.
 _SPARE_SECONDS = 5.0

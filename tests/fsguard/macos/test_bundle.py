@@ -14,9 +14,9 @@ import pytest
 
 from fsguard.commands import parse_command_rule
 from fsguard.macos import bundle
-from fsguard.macos.messages import Answer, StartKeeper
+from fsguard.macos.messages import StartKeeper
 from fsguard.macos.system import GATE_PROGRAM
-from fsguard.wall import Asked, WallError
+from fsguard.wall import Answer, Asked, WallError
 from tests.fsguard.macos.driver import Driver, policy
 from tests.fsguard.macos.standins.events import outcome
 

@@ -10,8 +10,7 @@ import pytest
 from fsguard.commands import parse_command_rule
 from fsguard.macos import _abi, build_abi
 from fsguard.macos.helper import open_gate
-from fsguard.macos.messages import Answer
-from fsguard.wall import Asked, NotStarted, Started, WallError
+from fsguard.wall import Answer, Asked, NotStarted, Started, WallError
 from tests.fsguard.macos.driver import COMMAND, KEEPER, Driver, policy
 from tests.fsguard.macos.standins.events import outcome
 

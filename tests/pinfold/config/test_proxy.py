@@ -188,3 +188,9 @@ def test_check_and_policy_cover_requests(project):
     shown = project.pinfold("policy", "--json").stdout
     rows = {(rule["key"], rule["match"]) for rule in json.loads(shown)["rules"]}
     assert {("http.ask", "ok.test PUT /a"), ("secrets", "TOKEN")} <= rows and "dummy" not in shown
+
+
+def test_a_method_without_a_url_is_not_taken_for_a_host(project):
+    assert actions(project.load(), "get") == ["deny"]
+    with pytest.raises(PinfoldError, match="a method and a URL"):
+        actions(project.load(), "GET")
