@@ -1,5 +1,6 @@
 """Messages, with descriptors, between pinfold's own processes. The sandboxed tree never holds an end."""
 
+import array  # noqa: F401  `send_fds` would load it late, which a gate may be unable to do.
 import os
 import socket
 import threading

@@ -71,7 +71,7 @@ def _ask_landlock(question: int) -> int:
 
 def _copies_descriptors() -> bool:
     try:
-        with open(os.pidfd_open(os.getpid()), "rb", buffering=0) as own:
+        with open(kernel.syscall("pidfd_open", os.getpid(), 0), "rb", buffering=0) as own:
             os.close(kernel.syscall("pidfd_getfd", own.fileno(), own.fileno(), 0))
     except OSError:
         return False

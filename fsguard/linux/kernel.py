@@ -1,4 +1,7 @@
-"""System calls that Python's `os` lacks, or retries when the gate needs to see EINTR."""
+"""System calls that Python's `os` lacks, or retries when the gate needs to see EINTR.
+
+A Python that was built on an old glibc, as conda's is, lacks more of them.
+"""
 
 import os
 import struct

@@ -12,14 +12,13 @@ import itertools
 import os
 import resource
 import signal
-import sys
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
 from fsguard import channel
 from fsguard.channel import Channel
 from fsguard.events import Event
-from fsguard.linux import kernel, mounts, namespaces, seccomp
+from fsguard.linux import kernel, late_imports, mounts, namespaces, seccomp
 from fsguard.linux.features import Features
 from fsguard.linux.gate import parts, waits
 from fsguard.linux.gate.loop import Channels, Gate
@@ -53,7 +52,9 @@ def live(parent: Channel, kept: list[int], work: Callable[[], None]) -> NoReturn
         null = os.open(os.devnull, os.O_RDWR)
         for stream in range(3):
             os.dup2(null, stream)
-        edges = [2, *sorted([parent.fileno(), *kept]), 1 << 30]
+        # A Python that was built without close_range tries each number.
+        highest = max(map(int, os.listdir("/proc/self/fd")))
+        edges = [2, *sorted([parent.fileno(), *kept]), highest + 1]
         for low, high in itertools.pairwise(edges):
             os.closerange(low + 1, high)
         work()
@@ -109,8 +110,7 @@ def _be_first_process(gate: Channel, plan: Plan) -> None:
 
 def be_gate(plan: Plan, supervisor: Channel, network: Channel) -> None:
     _die_with_parent()
-    # From here on, paths lead through the tree's mounts. In its private /tmp, it could plant any module.
-    sys.meta_path.clear()
+    late_imports.restrict(plan.layout)
     namespaces.enter()
     os.chdir("/proc")
     near, far = channel.pair()

@@ -129,7 +129,7 @@ class NamespaceWall(LinuxWall):
         self, policy: Policy, features: Features, terminal: str | None, meanwhile: Callable[[], object]
     ) -> None:
         if policy.commands.needs_digest:
-            importlib.import_module("hashlib")  # This gate can import nothing.
+            importlib.import_module("hashlib")  # The gate may not see Python's files from inside the mounts.
         self._can_digest = "hashlib" in sys.modules
         self._layout = layout.plan(policy)
         plan = launch.Plan(policy, self._layout, features, os.fsencode(terminal) if terminal else None)

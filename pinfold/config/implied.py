@@ -118,6 +118,8 @@ def imported_code(site: Site) -> list[str]:
             paths += [os.path.join(folder, name) for name in (*PACKAGES, *START_UP_MODULES)]
         else:
             paths.append(folder)
+    if sys.pycache_prefix:
+        paths += [sys.pycache_prefix + os.path.abspath(path) for path in paths]
     return [
         os.path.abspath(path)
         for path in paths

@@ -51,15 +51,19 @@ class Slots:
         self._sockets = sockets
         self._queues: dict[int, collections.deque[_Request]] = collections.defaultdict(collections.deque)
         self._deadlines: dict[int, float] = {}
+        # The last process to be refused. It does not wait again until it has freed a number.
+        self._hoarder = 0
 
     def __bool__(self) -> bool:
         return bool(self._queues)
 
     def place(self, call: Call, made: socket.socket, flags: int) -> Outcome:
         """Takes `made` over, and answers the call with it, now or later."""
-        process = Status(call.thread).field(b"Tgid")
+        status = Status(call.thread)
+        process = status.field(b"Tgid")
+        may_free_one = status.field(b"Threads") > 1 and process != self._hoarder
         self._queues[process].append(_Request(call, socket.socket(fileno=made.detach()), flags))
-        self._deadlines.setdefault(process, time.monotonic() + _PATIENCE_SECONDS)
+        self._deadlines.setdefault(process, time.monotonic() + _PATIENCE_SECONDS * may_free_one)
         self._serve(process)
         return Reply.LATER
 
@@ -77,6 +81,10 @@ class Slots:
                 return
             queue.popleft()
             with made:
+                if usable and not slot:
+                    self._hoarder = process
+                elif process == self._hoarder:
+                    self._hoarder = 0
                 if not slot:
                     call.answer(-errno.EMFILE)
                     continue

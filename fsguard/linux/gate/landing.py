@@ -7,6 +7,7 @@ import stat
 from collections.abc import Callable
 from typing import NamedTuple
 
+from fsguard.linux import kernel
 from fsguard.linux.gate import processes
 from fsguard.linux.gate.call import Call, Opened, Outcome, Reply
 from fsguard.linux.gate.resolver import Place, Resolver, identity
@@ -18,7 +19,8 @@ from fsguard.vetting import check, gitplaces
 
 _MOST_DRAFTS = 256
 _DELETED = b" (deleted)"
-_SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK
+_CLOEXEC_AND_SEALABLE = 1 | 2
+_ADD_SEALS, _SHRINK_GROW_AND_WRITE = 1033, 2 | 4 | 8
 
 
 class _Draft(NamedTuple):
@@ -158,7 +160,7 @@ class VettedFiles:
         slot = next(free, None) or fail(errno.EMFILE)
         old = b"" if flags & os.O_TRUNC else _content(place) or b""
         mode = place.status.st_mode if place.status else mode & ~processes.umask_of(call.thread)
-        draft = os.memfd_create("pinfold-draft", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        draft = kernel.syscall("memfd_create", b"pinfold-draft", _CLOEXEC_AND_SEALABLE)
         os.pwrite(draft, old, 0)
         os.fchmod(draft, stat.S_IMODE(mode))
         fcntl.fcntl(draft, fcntl.F_SETFL, flags & os.O_APPEND)
@@ -179,7 +181,7 @@ class VettedFiles:
                 self._resolver.entry(call, AT_FDCWD, draft.path) as place,
             ):
                 # Later writes through a duplicate must fail, for they would be lost.
-                fcntl.fcntl(file, fcntl.F_ADD_SEALS, _SEALS)
+                fcntl.fcntl(file, _ADD_SEALS, _SHRINK_GROW_AND_WRITE)
                 verdict = self._rulings.on_write(place)
                 # A shell closes the descriptor first, and writes through a duplicate.
                 if not (verdict.vetting and (file.tell() or _is_marker(place, verdict))):

@@ -48,11 +48,11 @@ def has_signal_waiting(thread: int) -> bool:
 def duplicate(thread: int, descriptor: int) -> int:
     """The very same open file as the thread's, which a socket cannot give through /proc."""
     try:
-        handle = os.pidfd_open(thread)
+        handle = kernel.syscall("pidfd_open", thread, 0)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOENT):
             raise
-        handle = os.pidfd_open(Status(thread).field(b"Tgid"))
+        handle = kernel.syscall("pidfd_open", Status(thread).field(b"Tgid"), 0)
     try:
         return kernel.syscall("pidfd_getfd", handle, descriptor, 0)
     finally:
