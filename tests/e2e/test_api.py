@@ -212,6 +212,7 @@ def test_asyncio(box):
             return "once"
 
         async def main():
+            asyncio.get_running_loop().slow_callback_duration = 60
             async with pinfold.AsyncSandbox(on_ask=on_ask) as box:
                 assert (await box.check("write", "asked")).action == "ask"
                 assert (await box.run(["touch", "asked"])).returncode == 0

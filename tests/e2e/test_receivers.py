@@ -37,6 +37,21 @@ def test_a_closed_files_lock_is_free_at_the_next_open(box):
     assert box.python(script + ALONE_AND_THREADED).ok() == "3\n"
 
 
+@pytest.mark.parametrize("flags", ["os.O_WRONLY", "os.O_WRONLY | os.O_SYNC"], ids=["plain", "for Python"])
+def test_a_written_files_lock_is_free_as_soon_as_it_is_closed(box, flags):
+    script = f"""
+        import fcntl, os
+        def work(name):
+            with open(name, "w") as other:
+                for _ in range(300):
+                    with open(os.open(name, {flags}), "w") as file:
+                        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    fcntl.flock(other, fcntl.LOCK_UN)
+    """
+    assert box.python(script + ALONE_AND_THREADED).ok() == "3\n"
+
+
 def test_a_program_can_run_as_soon_as_it_is_written(box):
     # The other thread never forks, for a child would hold the file open even without a sandbox.
     script = """

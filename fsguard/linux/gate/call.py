@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from fsguard.linux import kernel
 from fsguard.linux._abi import ffi
+from fsguard.linux.features import Features
 from fsguard.linux.kernel import libc
 
 _RECEIVE, _SEND, _ID_VALID, _ADD_DESCRIPTOR, _SET_FLAGS = (
@@ -61,7 +62,7 @@ class Listener:
         command: int,
         task: str,
         streams: dict[tuple[int, int], int],
-        hands_over: bool,
+        features: Features,
     ):
         self.descriptor = descriptor
         self.command = command
@@ -71,7 +72,8 @@ class Listener:
         self._page = ffi.new("char[]", PAGE)
         self._local = ffi.new("struct iovec *")
         self._remote = ffi.new("struct iovec *")
-        if hands_over:
+        self.holds_callers = features.killable_wait
+        if features.synchronous_wake:
             libc.ioctl(descriptor, _SET_FLAGS, ffi.cast("void *", _SYNCHRONOUS_WAKE))
 
     def receive(self) -> "Call | None":
@@ -174,15 +176,22 @@ class Call:
         return sent
 
     def _inject(self, opened: Opened) -> bool:
-        how = _AND_SEND | (_CHOSEN_NUMBER if opened.slot else 0)
+        """The gate's copy is closed before the call returns, for it would keep the file's flock.
+
+        That takes two steps. Where a signal could come between them, it must be one.
+        """
+        in_one_step = not self.listener.holds_callers
+        how = _AND_SEND * in_one_step | (_CHOSEN_NUMBER if opened.slot else 0)
         request = _ADDITION.pack(
             self.number, how, opened.descriptor, opened.slot, opened.flags & os.O_CLOEXEC
         )
-        if libc.ioctl(self.listener.descriptor, _ADD_DESCRIPTOR, request) < 0:
+        if (result := libc.ioctl(self.listener.descriptor, _ADD_DESCRIPTOR, request)) < 0:
             if ffi.errno in (errno.ENOENT, errno.ESRCH):
                 return False
             # EBADF is for a slot beyond the caller's descriptor limit.
-            self.answer(-errno.EMFILE if ffi.errno == errno.EBADF else -ffi.errno)
+            result = -errno.EMFILE if ffi.errno == errno.EBADF else -ffi.errno
         with contextlib.suppress(OSError):
             os.close(opened.descriptor)
+        if result < 0 or not in_one_step:
+            self.answer(result)
         return True

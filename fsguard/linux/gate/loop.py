@@ -155,9 +155,7 @@ class Gate:
             self._starting[message.number] = b"%d" % message.pid
             self._resolver.shielded.add(self._starting[message.number])
             task, streams = self._spawned[message.number]
-            self._intake.add(
-                Listener(descriptors[0], message.number, task, streams, self._features.synchronous_wake)
-            )
+            self._intake.add(Listener(descriptors[0], message.number, task, streams, self._features))
             return
         if isinstance(message, Started | NotStarted):
             self._resolver.shielded.discard(self._starting.pop(message.number, b""))

@@ -47,10 +47,11 @@ static bool add_on_this_cpu(struct call *call) {
     return true;
 }
 
-/* True if that has answered the call too. */
-bool inject(struct call *call) {
-    bool answers = !add_on_this_cpu(call);
-    if (answers) add_descriptor(call, SECCOMP_ADDFD_FLAG_SEND);
+/* True if that has answered the call too. One step is quicker, but the gate's copy can then outlive a `close` of
+   the caller's, and keep its flock. Files for writing, as lock files mostly are, take two. */
+bool inject(struct call *call, bool changes) {
+    bool added = add_on_this_cpu(call), answers = !added && !changes;
+    if (!added) add_descriptor(call, answers ? SECCOMP_ADDFD_FLAG_SEND : 0);
     close(call->opened);
     pthread_mutex_unlock(call->handover);
     return answers && !call->error;

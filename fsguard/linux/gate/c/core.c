@@ -45,7 +45,7 @@ static bool serve(struct call *call) {
     /* A rename leaves the most notes. */
     bool performed = !(changes && core->noted + 3 * LONGEST_NOTE > NOTE_BYTES) && perform(call);
     end_turn(&core->names, changes);
-    bool answered = performed && call->handover && inject(call);
+    bool answered = performed && call->handover && inject(call, changes);
     end_turn(&core->gate, false);
     if (performed && !answered) respond(call);
     return performed;

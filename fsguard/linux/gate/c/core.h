@@ -99,7 +99,7 @@ bool note(struct call *call, struct place *place, int kind);
 void note_removal(struct core *core, struct stat *status);
 
 /* answers.c */
-bool inject(struct call *call);
+bool inject(struct call *call, bool changes);
 void respond(struct call *call);
 
 /* calls.c */
