@@ -91,3 +91,20 @@ def test_a_pinfold_installed_in_the_workspace_is_protected_and_says_so(box, sour
     result = box.run(*attempt_command(tries | {"source": "open('main.py', 'w')"}))
     assert [name for name, outcome in result.json().items() if outcome == "ok"] == ["source"]
     assert ".venv" in box.run("true").stderr
+
+
+@pytest.mark.once
+@pytest.mark.linux
+def test_a_python_that_was_built_on_an_old_glibc_is_enough(box, sites):
+    launcher = f"""#!{sys.executable}
+import fcntl, os, runpy
+for module in (fcntl, os):
+    for name in [it for it in dir(module) if it.startswith(("pidfd", "memfd", "MFD")) or "SEAL" in it]:
+        delattr(module, name)
+runpy.run_path({str(box.program)!r}, run_name="__main__")
+"""
+    box.program = box.write(box.outside / "pinfold", launcher, 0o755)
+    assert sites.ok.greeting in box.reach([("direct", "ok.test", sites.ok.port)])[0]
+    box.mkdir(".git")
+    box.python("with open('.git/config', 'w') as file: file.write('[user]\\nname = Tester\\n')").ok()
+    assert "Tester" in box.read(".git/config")

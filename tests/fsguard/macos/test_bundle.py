@@ -8,6 +8,7 @@ import plistlib
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -43,6 +44,8 @@ def make(mac, folder, grants):
 
 @pytest.fixture(scope="module")
 def app(stand_ins, tmp_path_factory):
+    if not sysconfig.get_config_var("Py_ENABLE_SHARED"):
+        pytest.skip("this Python has no shared library")
     return make(stand_ins, tmp_path_factory.mktemp("bundle"), {**GRANTS, ENTITLEMENT: True})
 
 
