@@ -132,6 +132,21 @@ def test_more_threads_than_there_are_numbers_for_udp_sockets_take_turns(box):
 
 
 @pytest.mark.machines("refused")
+def test_servers_inside_stay_reachable_while_many_other_sockets_come_and_go(box):
+    script = """
+        import socket
+        tcp, udp = socket.create_server(("127.0.0.1", 0)), socket.socket(type=socket.SOCK_DGRAM)
+        udp.bind(("127.0.0.1", 0))
+        for _ in range(1100):
+            socket.create_server(("127.0.0.1", 0)).close()
+        socket.create_connection(tcp.getsockname()).send(b"stream")
+        socket.socket(type=socket.SOCK_DGRAM).sendto(b"datagram", udp.getsockname())
+        print(tcp.accept()[0].recv(9).decode(), udp.recv(9).decode())
+    """
+    assert box.python(script).ok() == "stream datagram\n"
+
+
+@pytest.mark.machines("refused")
 def test_a_udp_socket_is_refused_when_no_number_comes_free(box):
     script = """
         import errno, resource, socket

@@ -12,6 +12,7 @@ Protocol = Literal["tcp", "udp"]
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 _LISTENING = b"0A"
+_ADDITIONS_PER_SWEEP = 1024
 
 
 def plain_address(text: str | bytes) -> Address:
@@ -19,32 +20,44 @@ def plain_address(text: str | bytes) -> Address:
     return getattr(address, "ipv4_mapped", None) or address
 
 
-def _bound(protocol: Protocol, port: int) -> Iterator[tuple[Address, int]]:
-    """The address and inode of each socket that takes what is sent to this port."""
+def _rows(protocol: Protocol) -> Iterator[list[bytes]]:
     for table in (protocol, f"{protocol}6"):
         with contextlib.suppress(FileNotFoundError), open(f"/proc/net/{table}", "rb") as lines:
             next(lines)
             for fields in map(bytes.split, lines):
                 if protocol == "tcp" and fields[3] != _LISTENING:
                     break  # Listeners come first, and the rest of the table can be long.
-                words, _, number = fields[1].partition(b":")
-                if int(number, 16) == port:
-                    packed = b"".join(
-                        struct.pack("I", int(words[at : at + 8], 16)) for at in range(0, len(words), 8)
-                    )
-                    yield plain_address(packed), int(fields[9])
+                yield fields
+
+
+def _bound(protocol: Protocol, port: int) -> Iterator[tuple[Address, int]]:
+    """The address and inode of each socket that takes what is sent to this port."""
+    for fields in _rows(protocol):
+        words, _, number = fields[1].partition(b":")
+        if int(number, 16) == port:
+            packed = b"".join(struct.pack("I", int(words[at : at + 8], 16)) for at in range(0, len(words), 8))
+            yield plain_address(packed), int(fields[9])
 
 
 class Ports:
     def __init__(self) -> None:
         self._inodes: dict[tuple[Protocol, int], set[int]] = {}
+        self._room = _ADDITIONS_PER_SWEEP
 
     def add(self, protocol: Protocol, bound: socket.socket) -> None:
-        port = bound.getsockname()[1]
-        known = self._inodes.setdefault((protocol, port), set())
-        if len(known) > 16:
-            known &= {inode for _, inode in _bound(protocol, port)}
-        known.add(os.fstat(bound.fileno()).st_ino)
+        if not self._room:
+            self._forget_closed()
+        known = self._inodes.setdefault((protocol, bound.getsockname()[1]), set())
+        inode = os.fstat(bound.fileno()).st_ino
+        self._room -= inode not in known
+        known.add(inode)
+
+    def _forget_closed(self) -> None:
+        """Each table is read twice, since one pass can skip a row while others come and go."""
+        protocols: tuple[Protocol, ...] = ("tcp", "udp") * 2
+        alive = {int(fields[9]) for protocol in protocols for fields in _rows(protocol)}
+        self._inodes = {key: left for key, known in self._inodes.items() if (left := known & alive)}
+        self._room = _ADDITIONS_PER_SWEEP
 
     def is_served(self, protocol: Protocol, address: Address, port: int) -> bool:
         """Whether a socket of the tree's would take this, and none of the host's could."""
