@@ -69,3 +69,21 @@ def test_pinfolds_bytecode_is_protected_in_a_cache_that_lies_in_the_workspace(bo
     cached = [next(box.workspace.glob(f"cache/**/{name}.*.pyc")) for name in ("pinfold/cli", "argparse")]
     tries = {str(path): f"open('{path}', 'r+')" for path in cached} | {"other": "open('cache/other', 'w')"}
     assert list(box.attempt(tries, env=env).values()) == ["EACCES", "EACCES", "ok"]
+
+
+@pytest.mark.linux
+def test_a_gate_in_the_trees_mounts_imports_only_the_standard_library(box):
+    box.write("planted.py")
+    script = f"""
+import sys
+sys.path[:0] = [{str(CHECKOUT)!r}, "."]
+from importlib.util import find_spec
+from fsguard.linux import late_imports, layout
+names = ("colorsys", "planted", "fsguard.linux.build_abi")
+print(*(name for name in names if find_spec(name)))
+late_imports.restrict(layout.Layout((layout.Mount(b"/", sys.argv[1]),), (), (), (), "unwatched"))
+print(*(name for name in names if find_spec(name)))
+"""
+    before = "colorsys planted fsguard.linux.build_abi\n"
+    assert box.native(sys.executable, "-c", script, "host").ok() == before + "colorsys\n"
+    assert box.native(sys.executable, "-c", script, "private").ok() == before + "\n"

@@ -163,6 +163,21 @@ def test_a_udp_socket_is_refused_when_no_number_comes_free(box):
     assert box.python(script).ok() == "0 EMFILE\n32 EMFILE\nNone 991\n"
 
 
+@pytest.mark.machines("refused")
+def test_a_threaded_programs_wait_for_a_udp_number_ends_in_a_refusal(box):
+    script = """
+        import errno, resource, socket, threading
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        held = [socket.socket(type=socket.SOCK_DGRAM) for _ in range(32)]
+        try:
+            socket.socket(type=socket.SOCK_DGRAM)
+        except OSError as error:
+            print(errno.errorcode[error.errno])
+    """
+    assert box.python(script).ok() == "EMFILE\n"
+
+
 @without_namespaces
 @pytest.mark.parametrize("bind", ["server.bind(('', 0))", "pass"], ids=["wildcard", "unbound"])
 def test_a_server_inside_is_on_the_hosts_loopback_and_hears_no_other_interface(box, bind):
