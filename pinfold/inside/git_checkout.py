@@ -13,16 +13,25 @@ RESUMING = ("--abort", "--continue", "--edit-todo", "--quit", "--show-current-pa
 UNFINISHED = ("MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "BISECT_LOG", "rebase-merge", "rebase-apply")
 
 
-def look(top: str, writer: int = -1) -> tuple[bool, list[str], list[str]]:
+class Look:
     """Has the supervisor bring the held files in step with the index. `GitLook` says what `writer` is.
 
-    Gives whether it has changed one, those that it could not, and the arguments of the calling git.
+    The files that are `behind` could not be changed. `caller` is the command line of the parent process.
     """
-    status = client.request("GitLook", [top, writer], sink=(answer := bytearray()))
-    if not answer:
-        raise FailedError(1)
-    count, *words, _ = os.fsdecode(bytes(answer)).split("\0")
-    return bool(status), [it.removeprefix(f"{top}/") for it in words[: int(count)]], words[int(count) :]
+
+    def __init__(self, top: str, writer: int = -1) -> None:
+        self.has_changed = bool(client.request("GitLook", [top, writer], sink=(answer := bytearray())))
+        if not answer:
+            raise FailedError(1)
+        self._problem, count, *words, _ = os.fsdecode(bytes(answer)).split("\0")
+        self.behind = [it.removeprefix(f"{top}/") for it in words[: int(count)]]
+        self.caller = words[int(count) :]
+
+    def insist(self) -> None:
+        """Fails if it is not known which files are behind."""
+        if self._problem:
+            tell(f"pinfold: {self._problem}", 2)
+            raise FailedError(1)
 
 
 def explain(behind: list[str]) -> None:
@@ -39,7 +48,7 @@ class Checkout:
     def __init__(self, git: Git, top: str) -> None:
         place = [f"--git-dir={git.ask('rev-parse', '--absolute-git-dir')}", f"--work-tree={top}", "-C", top]
         self.git, self.top = Git([*git.start, "-c", "core.fsmonitor=false", *place], git.drafts), top
-        self.head, self.behind = self._head(), look(top, 0)[1]
+        self.head, self.behind = self._head(), Look(top, 0).behind
 
     def _head(self) -> list[str]:
         """The commit, and the branch or "HEAD"."""
@@ -71,7 +80,8 @@ class Checkout:
                 "log", *listing, "--format=", *(f"HEAD...{it}" for it in named or [last]), "--"
             )
         paths = "\0".join(set(paths.split("\0")))
-        client.request("GitChange", ["protected", self.top, ""], os.fsencode(paths), found := bytearray())
+        if client.request("GitChange", ["protected", self.top, ""], os.fsencode(paths), found := bytearray()):
+            raise FailedError(1)
         protected = os.fsdecode(bytes(found)).split("\0")
         if closed := sorted({it for it in protected if it and self._is_closed(it)}):
             tell(f"pinfold: git {command} would stop at {', '.join(closed[:5])}, which is protected", 2)
@@ -89,10 +99,11 @@ class Checkout:
         raise FailedError(1)
 
     def _look(self, writer: int = -1) -> list[str]:
-        has_changed, behind, _ = look(self.top, writer)
-        if has_changed:
+        look = Look(self.top, writer)
+        look.insist()
+        if look.has_changed:
             self.git.output("update-index", "-q", "--refresh")
-        return behind
+        return look.behind
 
     def _go_back(self, refused: list[str]) -> bool:
         """Once the index has the old entries of those files, git has no need to write them."""

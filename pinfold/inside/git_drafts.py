@@ -60,7 +60,9 @@ def write(path: str, text: str | bytes, mode: int = 0o666) -> None:
 
 def is_closed(folder: str) -> bool:
     """Whether it takes the supervisor to write this git folder's config."""
-    return client.request("GitChange", ["ask", folder, ""]) == 0  # type: ignore[no-any-return]
+    if status := client.request("GitChange", ["ask", folder, ""]):
+        raise FailedError(status)
+    return status is not None
 
 
 def change(kind: str, folder: str, checkout: str = "", given: bytes = b"") -> None:

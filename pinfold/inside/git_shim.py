@@ -6,8 +6,8 @@ A copy of this file runs in the sandbox, under `shim.py`, and nothing trusts it.
 import _signal  # type: ignore[import-not-found]
 import os
 
-from git_checkout import CHECK_OUT, Checkout, explain, look, writes_checkout  # type: ignore[import-not-found]
-from git_drafts import FailedError, Git, flat, read, split  # type: ignore[import-not-found]
+from git_checkout import CHECK_OUT, Checkout, Look, explain, writes_checkout  # type: ignore[import-not-found]
+from git_drafts import FailedError, Git, flat, read, split, tell  # type: ignore[import-not-found]
 
 MAY_WRITE_CONFIG = ("branch", "checkout", "config", "push", "remote", "switch")
 STAGE = ("add", "commit", "stage")
@@ -51,27 +51,43 @@ def may_write_config(command: str, words: list[str]) -> bool:
     return not (command in ("branch", "remote") and lists_branches)
 
 
+def _command(caller: list[str]) -> list[str]:
+    """A git's command and its words. One that is not known is taken for a commit."""
+    if not caller:
+        return ["commit"]
+    dashed = os.path.basename(caller[0]).partition("git-")[2]
+    return [dashed, *caller[1:]] if dashed in (*STAGE, *CHECK_OUT) else split("git", caller[1:])[1] or [""]
+
+
+def _before_staging(start: list[str], look: Look) -> None:
+    look.insist()
+    if look.behind:
+        explain(look.behind)
+        raise FailedError(1)
+    has_attributes = os.path.isfile(".gitattributes") and os.access(".gitattributes", os.R_OK)
+    if (has_attributes and b"filter=lfs" in read(".gitattributes")) or os.path.isdir(".git/lfs/objects"):
+        import tempfile
+
+        with tempfile.TemporaryDirectory(prefix="git-") as drafts:
+            Git([*start, "-c", "core.fsmonitor=false"], drafts).install_lfs_hooks(True)
+
+
 def monitor(start: list[str]) -> int:
     """As `core.fsmonitor`, which any git calls as it reads the index, even one that no shim has started.
 
     A monitor's failure does not stop git, so a signal does.
     """
-    top, git = os.getcwd(), os.getppid()
+    git = os.getppid()
     try:
-        _, behind, arguments = look(top)
-        command, *words = split("git", arguments)[1] or [""]
+        look = Look(top := os.getcwd())
+        command, *words = _command(look.caller)
         if writes_checkout(command, words):
-            look(top, git)
-        if command in STAGE and behind:
-            explain(behind)
-            raise FailedError(1)
-        attributes = read(".gitattributes") if command in STAGE and os.path.isfile(".gitattributes") else b""
-        if b"filter=lfs" in attributes or (command in STAGE and os.path.isdir(".git/lfs/objects")):
-            import tempfile
-
-            with tempfile.TemporaryDirectory(prefix="git-") as drafts:
-                Git([*start, "-c", "core.fsmonitor=false"], drafts).install_lfs_hooks(True)
-    except FailedError:
+            Look(top, git)
+        if command in STAGE:
+            _before_staging(start, look)
+    except (FailedError, OSError) as error:
+        if isinstance(error, OSError):
+            tell(f"pinfold: git is stopped, as its held files and hooks could not be checked: {error}", 2)
         os.kill(git, _signal.SIGTERM)
     # Any file may have changed. To Watchman outside, this token is the beginning of time.
     os.write(1, b"c:0:0\0/\0")

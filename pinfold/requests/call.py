@@ -38,7 +38,7 @@ class MacHolding(Protocol):
 
     made: set[str]
 
-    def follow(self, checkout: str, writer: int = -1) -> tuple[list[str], list[str]]: ...
+    def follow(self, checkout: str, writer: int = -1) -> tuple[list[str], list[str], str]: ...
 
     def allows_config(
         self, path: str, verdict: Verdict, old: Content, new: Content, harmless: bool

@@ -15,6 +15,7 @@ from fsguard.rules import changes
 from fsguard.rules.paths import FilePolicy
 from fsguard.rules.verdict import Verdict, Vetting
 from fsguard.rules.vetting import check
+from pinfold.escape import printable
 from pinfold.held.store import LARGEST, present
 from pinfold.hostile import entered
 from pinfold.log.record import Record
@@ -168,11 +169,10 @@ class _Change:
 def _look(call: Call, request: GitLook) -> int:
     """1 if a file was changed."""
     checked(request.checkout)
-    written, behind = call.context.holding.follow(request.checkout, request.writer)
+    written, behind, problem = call.context.holding.follow(request.checkout, request.writer)
     for path in written:
         call.complain(f"{path} is protected from git, so pinfold has changed it instead")
-    program, *words = call.parents_arguments() or [""]
-    answer = (str(len(behind)), *behind, *(words if os.path.basename(program) == "git" else ()))
+    answer = (printable(problem), str(len(behind)), *behind, *call.parents_arguments())
     call.write(b"".join(os.fsencode(it) + b"\0" for it in answer))
     return int(bool(written))
 

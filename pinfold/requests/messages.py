@@ -79,8 +79,8 @@ class GitLook(NamedTuple):
     """On a Mac: have a checkout's held files follow its index.
 
     A `writer` is the id of a process that is about to write the checkout, 0 if that is not known, or -1.
-    The answer has the number of files that cannot follow, their paths, and the arguments of the git that
-    has started the caller, each with a NUL after it.
+    The answer has why the look has failed or nothing, the number of files that cannot follow, their paths,
+    and the command line of what has started the caller, as far as it is known. Each has a NUL after it.
     """
 
     checkout: str

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, cast
 
 from fsguard.events import Content, Event
 from fsguard.macos.seatbelt.spelling import respell
-from fsguard.rules import projects
+from fsguard.rules import globs, projects
 from fsguard.rules.verdict import Verdict
 from fsguard.rules.vetting import check, gitkeys
 from fsguard.wall import Proposed, Wall
@@ -30,7 +30,7 @@ from pinfold.log.record import Record
 from pinfold.phrases import some
 from pinfold.policy.compile.git import Repository, find_repository
 from pinfold.run.arrivals import Known, ProtectedFile, Search
-from pinfold.run.checkouts import Follower
+from pinfold.run.checkouts import UNREADABLE, Follower, cause_of
 from pinfold.run.holding import Holder
 from pinfold.run.services import Services
 
@@ -40,6 +40,11 @@ if TYPE_CHECKING:
 VERSION = 1
 _MOST_NAMED, _MOST_FOLLOWED = 5, 200
 _FOLLOWING = ("held", "git-hook", "dotenv")
+_NOT_COMPARED = (
+    "the held files of %s could not be compared with git's index (%s), "
+    "so a commit could take a branch's change back"
+)
+_IN_DOUBT = "commits in %s could not be checked for a branch's change that they took back (%s)"
 
 
 class _LateJudge(Judge):
@@ -95,19 +100,42 @@ class MacHolder(Holder):
             with contextlib.suppress(OSError):  # Then none of its commits is the user's.
                 self._judge.begin(it, is_untouched=True)
 
-    def follow(self, checkout: str, writer: int = -1) -> tuple[list[str], list[str]]:
-        """As `Follower.look`. A `writer` is a process that is about to write the checkout."""
-        with self._following, contextlib.suppress(OSError, ValueError, PinfoldError):
-            if (repository := find_repository(checkout)) and self._may_read(f"{repository.folder}/HEAD"):
-                follower = self._followers.pop(repository, None) or Follower(
-                    repository, self._git, self._is_protected, self._may_read, self._put
-                )
-                self._followers = dict([*self._followers.items(), (repository, follower)][-_MOST_FOLLOWED:])
-                found = follower.look()
-                if writer >= 0:
+    def follow(self, checkout: str, writer: int = -1) -> tuple[list[str], list[str], str]:
+        """As `Follower.look`, and what to say if that has failed.
+
+        A `writer` is a process that is about to write the checkout.
+        """
+        with self._following:
+            follower = None
+            try:
+                follower = self._follower(checkout)
+                return (*follower.look(), "") if follower else ([], [], "")
+            except UNREADABLE as error:
+                return [], [], _NOT_COMPARED % (checkout, cause_of(error))
+            finally:
+                if follower and writer >= 0:
                     follower.expect(writer)
-                return found
-        return [], []
+
+    def _follower(self, checkout: str) -> Follower | None:
+        """None where nothing is protected, and where git inside finds no repository."""
+        if any(globs.within(respell(os.fsencode(checkout)), respell(it)) for it in self._scratch):
+            return None
+        repository = find_repository(checkout)
+        if not (repository and self._may_read(f"{repository.folder}/HEAD")):
+            return None
+        try:
+            os.lstat(f"{repository.folder}/HEAD")
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        follower = self._followers.pop(repository, None)
+        if len(self._followers) >= _MOST_FOLLOWED:
+            if not (spare := next((key for key, it in self._followers.items() if it.is_settled), None)):
+                raise ValueError(f"{_MOST_FOLLOWED} other checkouts are being followed")
+            del self._followers[spare]
+        self._followers[repository] = follower or Follower(
+            repository, self._git, self._is_protected, self._may_read, self._put
+        )
+        return self._followers[repository]
 
     def _may_read(self, path: str) -> bool:
         return self._enforced.decide("read", respell(os.fsencode(path))).action == "allow"
@@ -159,11 +187,13 @@ class MacHolder(Holder):
 
     def close(self) -> None:
         for repository, follower in list(self._followers.items()):
-            written, behind = self.follow(repository.checkout)
+            written, behind, problem = self.follow(repository.checkout)
             self._tell("git could not change these, so pinfold has", written)
             self._tell("git could not change these. To commit them would take a branch's change back", behind)
             undone = sorted(follower.taken_back)
             self._tell("git could not change these, so a commit has taken a branch's change back", undone)
+            if said := problem or (follower.doubt and _IN_DOUBT % (repository.checkout, follower.doubt)):
+                self._services.problems.append(printable(said))
         with self._judging, self._record:
             search = self._take_back_since(self._known, self._unsearched)
             for it in search.repositories:

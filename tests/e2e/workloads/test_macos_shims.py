@@ -203,3 +203,12 @@ def test_linux_has_no_shims_and_serves_none(box, repository):
     """
     box.mkdir("new")
     assert box.python(source).ok() == "1 1 False\n" and not box.path("new/.git").exists()
+
+
+def test_git_is_stopped_if_the_monitor_fails(box, repository, need):
+    """This Git LFS writes no hooks, without which a push would leave its files behind."""
+    lfs = box.write("~/bin/git-lfs", "#!/bin/sh\nexit 1\n", 0o755)
+    box.environment["PATH"] = f"{lfs.parent}:{box.environment['PATH']}"
+    script = """echo b >b; "$0" add b; echo '*.bin filter=lfs' >.gitattributes; "$0" add -A; "$0" ls-files"""
+    result = box.run("sh", "-c", script, need("git"))
+    assert result.ok() == "a\nb\n" and "git is stopped, as its held files and hooks" in result.stderr

@@ -202,6 +202,7 @@ def test_no_git_commits_while_a_held_file_is_behind(box, need):
         git branch theirs $(git commit-tree -p HEAD -m Theirs $(git write-tree)); git reset -q
         git switch -q theirs; echo second >a
         git -c alias.ci=commit ci -qam Back || git add -A || echo stopped
+        "$("$0" --exec-path)/git-commit" -qam Dashed
         git reset -q main -- .envrc; git switch -q main; git commit -qam Second; git log --format=%s
         git checkout -qf theirs"""
     result = box.run("sh", "-c", script, need("git"))
@@ -209,6 +210,34 @@ def test_no_git_commits_while_a_held_file_is_behind(box, need):
     assert "would take a branch's change back: .envrc" in result.stderr
     assert "held, and not applied: .envrc" in result.stderr and box.read(".envrc") == "old\n"
     assert box.native("git", "show", "theirs:.envrc").ok() == "theirs\n"
+
+
+@pytest.mark.promise(8)
+def test_no_git_commits_while_the_index_cannot_be_compared(box, need):
+    start_repository(box, "echo old >.envrc")
+    box.native("sh", "-ec", BRANCHES).ok()
+    script = """link() { mv .git/index .git/real; ln -s real .git/index; }
+        link; "$0" switch -q changed; echo third >a; "$0" status -s a; "$0" commit -qam Back || echo stopped
+        mv .git/real .git/index; "$0" commit -qam Third; git show --format= --name-only
+        link; git switch -q main; echo $?"""
+    result = box.run("sh", "-c", script, need("git"))
+    assert result.ok().splitlines() == [" M a", "stopped", "a", "1"], result.stderr
+    cause = f"{box.path('.git/index')}: Too many levels of symbolic links"
+    assert result.stderr.count(f"could not be compared with git's index ({cause})") == 3, result.stderr
+    assert box.native("git", "show", "changed:.envrc").ok() == "new\n"
+
+
+@pytest.mark.promise(8)
+def test_held_files_follow_where_heads_log_is_a_link_and_after_a_repair(box, need):
+    start_repository(box, "echo old >.envrc")
+    box.native("sh", "-ec", f"{BRANCHES}; mv .git/logs/HEAD .git/log; ln -s ../log .git/logs/HEAD").ok()
+    script = """set -e; "$0" switch -q changed; echo third >a; "$0" commit -qam Third
+        git show --format= --name-only; "$0" switch -q main; echo junk >.git/index
+        git reset -q --hard || rm .git/index; git status >/dev/null; cat .envrc
+        git reset -q; git commit -qam Empty --allow-empty; git show --format= --name-only; git status -s"""
+    result = box.run("sh", "-c", script, need("git"))
+    assert result.ok() == "a\nnew\n" and box.read(".envrc") == "old\n", result.stderr
+    assert "could not be checked for a branch's change that they took back" in result.stderr
 
 
 def test_undo_leaves_what_the_user_did_after_the_run(box):

@@ -55,3 +55,27 @@ def test_a_conflict_and_a_path_outside_a_sparse_checkout_are_left(follow):
 def test_a_file_that_was_saved_since_the_last_look_is_left(follow, monkeypatch):
     monkeypatch.setattr(checkouts, "_changed_at", lambda _: 1 << 63)
     assert follow(stage("a")) == ([], [])
+
+
+def test_a_file_is_behind_though_the_first_index_could_not_be_read(follow, tmp_path):
+    (tmp_path / ".git/index").rename(tmp_path / ".git/real")
+    (tmp_path / ".git/index").symlink_to("real")
+    assert follow(stage("a") + "mv .git/real .git/index") == ([], ["a", "c", "closed"])
+
+
+def test_a_commit_that_cannot_be_read_leaves_a_doubt(tmp_path, need):
+    git = [need("git"), "-C", tmp_path, "-c", "user.name=A", "-c", "user.email=a@ok.test"]
+    commit = ["commit", "-qm", "It", "--allow-empty"]
+    for words in (["init", "-q"], commit):
+        subprocess.run([*git, *words], check=True)
+    repository = find_repository(str(tmp_path))
+    followers = [checkouts.Follower(repository, it, bool, bool, max) for it in (git[0], None)]
+    for words in (["switch", "-qc", "other"], commit):
+        subprocess.run([*git, *words], check=True)
+    assert [it.look() for it in followers] == [([], [])] * 2
+    assert [it.doubt.endswith("cannot be read in full") for it in followers] == [False, True]
+
+
+def test_a_head_that_is_a_link_tells_of_a_switch(follow):
+    switch = "ln -sf refs/heads/other .git/HEAD; "
+    assert follow(switch + stage("a"), is_expected=False) == ([("a", b"new\n")], [])
