@@ -26,7 +26,7 @@ from egress.transport.upstream import Upstream
 if TYPE_CHECKING:
     from egress.dns import Responder
 
-Service = Literal["proxy", "direct", "dns_tcp", "dns_udp"]
+ListenerKind = Literal["proxy", "direct", "dns_tcp", "dns_udp"]
 
 BACKLOG = 4096
 ACCEPTS_PER_TURN = 32
@@ -75,8 +75,8 @@ class Egress:
         self._synthetic = SyntheticAddresses()
         self._routes = Routes(self._checkpoint, self.relay, self._synthetic, token, self._inspector)
         self._for_responder = (None if real_addresses else self._synthetic, search_domains, name_servers)
-        self._services: dict[tuple[str, int], Service] = {}
-        self._notes: ExpiringTable[tuple[Service, int], Any] = ExpiringTable(NOTE_SECONDS)
+        self._services: dict[tuple[str, int], ListenerKind] = {}
+        self._notes: ExpiringTable[tuple[ListenerKind, int], Any] = ExpiringTable(NOTE_SECONDS)
         # A note for a datagram socket is not used up, so these fill their table.
         self._askers: ExpiringTable[int, Any] = ExpiringTable(NOTE_SECONDS, MOST_ASKERS)
         self._tasks: dict[asyncio.Task[None], socket.socket | None] = {}
@@ -169,7 +169,7 @@ class Egress:
         """Serve until cancelled, then end every connection. The caller closes these sockets afterwards."""
         loop = asyncio.get_running_loop()
         self._most_connections = affordable_connections(self._checkpoint.limits.connections)
-        listeners: dict[Service, Sequence[socket.socket]] = {
+        listeners: dict[ListenerKind, Sequence[socket.socket]] = {
             "proxy": proxy,
             "direct": direct,
             "dns_udp": dns_udp,
@@ -196,7 +196,7 @@ class Egress:
             await self._mitm.stop()
             await self._simple.stop()
 
-    def _listen(self, service: Service, listener: socket.socket) -> None:
+    def _listen(self, service: ListenerKind, listener: socket.socket) -> None:
         loop = asyncio.get_running_loop()
         listener.setblocking(False)
         self._services["udp" if service == "dns_udp" else "tcp", listener.getsockname()[1]] = service
@@ -206,7 +206,7 @@ class Egress:
             listener.listen(BACKLOG)
             loop.add_reader(listener.fileno(), self._accept, service, listener)
 
-    def _accept(self, service: Service, listener: socket.socket) -> None:
+    def _accept(self, service: ListenerKind, listener: socket.socket) -> None:
         for _ in range(ACCEPTS_PER_TURN):
             try:
                 connection, peer = listener.accept()
@@ -231,7 +231,7 @@ class Egress:
             else:
                 self._start(self._converse(service, Stream(connection), note), connection)
 
-    def _turn_away(self, service: Service, connection: socket.socket) -> None:
+    def _turn_away(self, service: ListenerKind, connection: socket.socket) -> None:
         with connection, contextlib.suppress(OSError):
             if service != "proxy":
                 reset_on_close(connection)
@@ -251,7 +251,7 @@ class Egress:
         if not task.cancelled() and (error := task.exception()):
             task.get_loop().call_exception_handler({"message": "a connection failed", "exception": error})
 
-    async def _converse(self, service: Service, stream: Stream, note: Any) -> None:
+    async def _converse(self, service: ListenerKind, stream: Stream, note: Any) -> None:
         serve: Callable[[Stream, Any], Awaitable[None]] = self._serve_queries
         if service != "dns_tcp":
             serve = self._routes.serve_proxy if service == "proxy" else self._routes.serve_direct

@@ -1,9 +1,10 @@
-"""Copies an open file on Linux, with its holes."""
+"""Copies an open file on Linux, with its holes, and tells by a lease whether it is in use. See fcntl(2)."""
 
 import contextlib
 import errno
 import fcntl
 import os
+import signal
 
 _FICLONE = 0x40049409
 _LARGE = 16 << 20
@@ -52,3 +53,9 @@ def copy_file(old: int, new: int, most: int | None = None) -> None:
     copy_data(old, new, status.st_size, most)
     copy_attributes(old, new)
     os.utime(new, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def take_lease(descriptor: int, kind: int) -> None:
+    """Raises BlockingIOError if the file is open elsewhere: for writing, or at all if `kind` is F_WRLCK."""
+    fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)  # Unlike SIGIO, it is ignored by default.
+    fcntl.fcntl(descriptor, fcntl.F_SETLEASE, kind)

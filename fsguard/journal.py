@@ -17,8 +17,7 @@ import stat
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from fsguard.copying import copy_file
-from fsguard.leases import take_lease
+from fsguard.copying import copy_file, take_lease
 
 VERSION = 1
 LOG = "log"

@@ -17,7 +17,7 @@ from pinfold.policy.settings import Settings
 
 if TYPE_CHECKING:
     from pinfold.log.writer import RunLog
-    from pinfold.review.calls import Look
+    from pinfold.review.calls import WorkspaceLook
     from pinfold.run.services import Export, Services
     from pinfold.undo.journals import Journal
 
@@ -112,14 +112,14 @@ def changes_summary(
 
 
 def look_at_changes(
-    settings: Settings, asked: bool, environ: Mapping[str, str], log_id: str, last: "Look | None"
-) -> "Look | None":
+    settings: Settings, asked: bool, environ: Mapping[str, str], log_id: str, last: "WorkspaceLook | None"
+) -> "WorkspaceLook | None":
     """For the API, before and after a call. None while the sandbox has changed nothing."""
     if not (_has_journal(settings) or takes_snapshot(settings, asked) or _may_have_held(settings, environ)):
         return None
-    from pinfold.review.calls import Look
+    from pinfold.review.calls import WorkspaceLook
 
-    return Look(settings, environ, log_id, takes_snapshot(settings, asked), last)
+    return WorkspaceLook(settings, environ, log_id, takes_snapshot(settings, asked), last)
 
 
 def answer_saver(options: Options, environ: Mapping[str, str], cwd: str) -> Callable[[str, str, str], None]:

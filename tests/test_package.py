@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from pinfold import imports
+
 CHECKOUT = Path(__file__).parents[1]
 PACKAGES = ("egress", "fsguard", "pinfold")
 SOURCES = [path for package in PACKAGES for path in (CHECKOUT / package).rglob("*.py")]
@@ -51,6 +53,12 @@ def test_the_dependencies_are_the_libraries_that_the_code_imports():
     assert used == {distribution(it) for group in (PROJECT["dependencies"], *extras.values()) for it in group}
 
 
+def test_each_dependency_is_searched_for_once_imports_are_narrowed():
+    providers = importlib.metadata.packages_distributions()
+    searched = {distribution(it) for name in imports._LIBRARIES for it in providers[name]}
+    assert set(map(distribution, PROJECT["dependencies"])) <= searched
+
+
 def test_no_page_or_message_installs_pinfold_by_name():
     """It is on no index, where the name would find nothing, or a stranger's package."""
     by_name = re.compile(r"""(pip|pipx|tool) install ['"]?pinfold(?!(\[\w+\])? @|-\S+\.whl)""")
@@ -74,7 +82,33 @@ def test_the_committed_jar_is_what_its_source_compiles_to(tmp_path, need):
     assert committed == contents(tmp_path / "fresh.jar"), "run scripts/build-java-agent"
 
 
-def test_no_two_public_classes_share_a_name():
-    """`egress` and `fsguard` each have a `Verdict`, which means the same, since neither imports the other."""
-    names = [name for path in SOURCES for name in re.findall(r"(?m)^class ([A-Z]\w*)", path.read_text())]
-    assert [name for name, count in collections.Counter(names).items() if count > 1] == ["Verdict"]
+def test_no_two_public_types_share_a_name():
+    """Classes and aliases. `egress` and `fsguard` have the same verdicts, as neither imports the other."""
+    definition = re.compile(r"(?m)^class ([A-Z]\w*)|^([A-Z]\w*[a-z]\w*)(?:: TypeAlias)? = (?!TypeVar)")
+    names = collections.Counter(
+        "".join(it) for path in SOURCES for it in definition.findall(path.read_text())
+    )
+    assert {name: count for name, count in names.items() if count > 1} == {
+        "Action": 2,
+        "Cause": 2,
+        "Verdict": 2,
+    }
+
+
+def test_the_rules_touch_neither_the_disk_nor_the_network():
+    """They import no library that could, and use of `os` only what works on the text of a path."""
+    pure = {
+        "fsdecode",
+        "fsencode",
+        "path.basename",
+        "path.dirname",
+        "path.join",
+        "path.normpath",
+        "path.split",
+    }
+    acting = {"asyncio", "glob", "io", "pathlib", "shutil", "socket", "subprocess", "tempfile"}
+    for path in CHECKOUT.glob("*/rules/**/*.py"):
+        calls = (it.func for it in ast.walk(ast.parse(path.read_bytes())) if isinstance(it, ast.Call))
+        names = {it for it in map(ast.unparse, calls) if re.fullmatch(r"open|os\.[\w.]+", it)}
+        assert {it.removeprefix("os.") for it in names} <= pure, path
+        assert acting.isdisjoint(imported_modules(path)), path

@@ -89,18 +89,18 @@ class BodyMask:
 
     def __init__(self, swaps: Iterable[Swap]) -> None:
         self.values = [swap.outside for swap in sought(swaps)]
-        self.held = b""
+        self.buffered = b""
 
     def feed(self, piece: bytes) -> list[bytes]:
         """What may be sent now. An empty `piece` ends the body.
 
         Only an end that could be the start of a secret waits, which the end of a line never is.
         """
-        data = self.held + piece
+        data = self.buffered + piece
         for value in self.values:
             data = data.replace(value, b"*" * len(value))
         cut = min((open_start(data, value) for value in self.values if piece), default=len(data))
-        self.held = data[cut:]
+        self.buffered = data[cut:]
         return [data[:cut]] if cut else []
 
 

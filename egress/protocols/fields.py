@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from urllib.parse import unquote, unquote_plus
 
 # A name, a value, and whether they are a form's.
-Field = tuple[str, str, bool]
+BodyField = tuple[str, str, bool]
 
 # What may stand before JSON's first brace: white space, a byte order mark, and UTF-16's or UTF-32's zeros.
 _PADDING = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"
@@ -28,7 +28,7 @@ def starts_as_json(start: bytes) -> bool | None:
     return first == b"{" if (first := start.lstrip(_PADDING)[:1]) else None
 
 
-def _of_json(body: bytes) -> Iterator[Field]:
+def _of_json(body: bytes) -> Iterator[BodyField]:
     """A name that comes twice is given twice."""
     decoder = json.JSONDecoder(object_pairs_hook=tuple, parse_int=bool, strict=False)
     try:
@@ -38,14 +38,14 @@ def _of_json(body: bytes) -> Iterator[Field]:
     return ((name, value, False) for name, value in pairs if isinstance(value, str))
 
 
-def _of_parts(body: bytes) -> Iterator[Field]:
+def _of_parts(body: bytes) -> Iterator[BodyField]:
     """No boundary is followed, since servers differ on those. So a part's value is not known."""
     for header in re.finditer(_PART_HEADER, body):
         for name in re.findall(_PART_NAME, header[1].decode("latin-1").replace("\\", "")):
             yield unquote(name), "?", True
 
 
-def fields(content_type: str, body: bytes) -> Iterator[Field]:
+def fields(content_type: str, body: bytes) -> Iterator[BodyField]:
     """Raises ValueError, which quotes nothing of the body."""
     if re.search("(?i)application/http|multipart/(?!form-data)", content_type):
         raise ValueError("it may hold further requests")

@@ -16,14 +16,14 @@ Body = Literal["", "push", "download", "upload", "graphql", "unreadable", "turne
 
 
 class Account(NamedTuple):
-    """The requests that get one credential. Its value is held elsewhere.
+    """The requests that get one credential. Its value is kept elsewhere.
 
     They go to `hosts`, under one of the prefixes in `paths`, if any, and by TLS unless `plain`. The value
     replaces `stand_in` in the headers whose names match `headers`. With `sets`, it is instead the whole text
     of that header, on a request that carries the stand-in or, if there is no stand-in, lacks the header.
     One that `replaces` sets it on every request.
 
-    At the hosts of an `exclusive` account, a credential must be a stand-in, or `held` by the tree with the
+    At the hosts of an `exclusive` account, a credential must be a stand-in, or `known` to the tree with the
     user's consent. If one is `required`, a request without any may only read. A POST to an account that
     `issues` tokens is answered by the supervisor.
     At those of a `forge`, the supervisor has the last word on each request, and may name one more account.
@@ -38,7 +38,7 @@ class Account(NamedTuple):
     plain: bool = False
     exclusive: bool = False
     required: bool = False
-    held: tuple[str, ...] = ()
+    known: tuple[str, ...] = ()
     issues: bool = False
     forge: bool = False
     replaces: bool = False

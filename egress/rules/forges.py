@@ -9,12 +9,12 @@ from typing import Literal
 
 from egress.rules.requests import METHOD_PARAMETER, RequestPolicy, RequestTable, readings
 
-Service = Literal["fetch", "offer", "push", "batch", "upload", "locks", "locking"]
+GitService = Literal["fetch", "offer", "push", "batch", "upload", "locks", "locking"]
 
 # The APIs of GitLab, Gitea, GitHub Enterprise, Azure DevOps and Bitbucket, whose paths can end in any name.
 API = r"(?i)/api/v\d+/|/_apis/|/rest/[^/]+/(?:latest|\d\.\d)/|\A/2\.0/"
 OBJECT = r"/(?:info/lfs|gitlab-lfs)/objects/[0-9a-f]{64}"
-SERVICES: tuple[tuple[str, str, Service], ...] = (
+SERVICES: tuple[tuple[str, str, GitService], ...] = (
     ("GET", r"/info/refs\?service=git-upload-pack", "fetch"),
     ("POST", "/git-upload-pack", "fetch"),
     ("GET", r"/info/refs\?service=git-receive-pack", "offer"),
@@ -39,7 +39,7 @@ def plain_path(target: str) -> str | None:
     return None if re.search(METHOD_PARAMETER, query) else "/" + "/".join(segments)
 
 
-def git_service(method: str, target: str) -> tuple[str, Service] | None:
+def git_service(method: str, target: str) -> tuple[str, GitService] | None:
     """The repository's path, without `.git`, and what is asked of it. Only git's exact requests count."""
     if (path := plain_path(target)) is None or re.search(API, path):
         return None

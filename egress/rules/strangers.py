@@ -52,7 +52,7 @@ def credential_in(value: bytes, at_forge: bool) -> str:
 def is_own(accounts: Iterable[Account], credential: str) -> bool:
     """Where a whole header is replaced, the stand-in may be the end of something that looks like a token."""
     return bool(credential) and any(
-        credential in (it.stand_in, *it.held)
+        credential in (it.stand_in, *it.known)
         or (it.sets and it.stand_in and re.fullmatch(rf"[\w.=-]*{re.escape(it.stand_in)}", credential))
         for it in accounts
     )

@@ -42,7 +42,7 @@ def detour_verdict(files: FilePolicy, path: bytes, is_exempt: bool = False) -> V
     return None
 
 
-def leads_to_a_twin(files: FilePolicy, link: bytes, target: bytes) -> bool:
+def leads_to_a_like_sibling(files: FilePolicy, link: bytes, target: bytes) -> bool:
     """Whether a symbolic link names a sibling that the rules cannot tell from it, and so is no detour.
 
     Git makes such a link in each new repository, to learn whether links work there.

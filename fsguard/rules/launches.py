@@ -4,7 +4,6 @@ A script starts its interpreter, `ld.so PROGRAM` its program and `busybox NAME` 
 second exec that a gate could see.
 """
 
-import hashlib
 import itertools
 import os
 import re
@@ -45,33 +44,6 @@ class ProgramReader(Protocol):
 
     def written(self, real_path: bytes) -> bool:
         """Whether the file was made or changed during this run."""
-
-
-class HostProgramReader:
-    """A `ProgramReader` for this process's own view, outside any run."""
-
-    def resolve(self, path: bytes) -> bytes | None:
-        return os.path.realpath(path) if os.path.exists(path) else None
-
-    def read_link(self, path: bytes) -> bytes | None:
-        return os.readlink(path) if os.path.islink(path) else None
-
-    def head(self, real_path: bytes) -> bytes:
-        if not (os.path.isfile(real_path) and os.access(real_path, os.R_OK)):
-            return b""
-        with open(real_path, "rb") as file:
-            return file.read(HEAD_SIZE)
-
-    def digest(self, real_path: bytes) -> str | None:
-        if not os.path.isfile(real_path):
-            return ""  # A program that is not installed can still be judged by its name.
-        if not os.access(real_path, os.R_OK):
-            return None
-        with open(real_path, "rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-
-    def written(self, real_path: bytes) -> bool:
-        return False
 
 
 class _Launch(NamedTuple):

@@ -68,7 +68,7 @@ class Folders:
 
 
 def as_in_repository(path: bytes) -> Iterator[tuple[bytes, bytes]]:
-    """Each folder whose HEAD would make git obey this path, with the path's twin in that folder's `.git`."""
+    """Each folder whose HEAD would make git obey this path, with its equivalent in that folder's `.git`."""
     folder, name = os.path.split(path)
     if name.lower() in (*BARE_CONFIGS, b"hooks"):
         yield folder, b"%s/.git/%s" % (folder, name.lower())

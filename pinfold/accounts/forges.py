@@ -70,6 +70,6 @@ def gather(launch: LaunchFacts, urls: list[str]) -> Gathered:
     hosts += forge_hosts(launch.settings, others) if others else ()
     rules = tuple(parse_rule(host, "allow", "the repository's remotes") for host in dict.fromkeys(hosts))
     plan, account = launch.settings.proxy.agents, Account("the forge", rules, plain=True, forge=True)
-    held = (*variables.values(), *(launch.settings.environment.get(it, "").strip() for it in plan.passed))
-    guard = account._replace(hosts=guarded(rules, plan.allow_any), exclusive=True, required=True, held=held)
+    known = (*variables.values(), *(launch.settings.environment.get(it, "").strip() for it in plan.passed))
+    guard = account._replace(hosts=guarded(rules, plan.allow_any), exclusive=True, required=True, known=known)
     return Gathered(tuple((it, fixed("")) for it in (account, guard) if it.hosts), variables)

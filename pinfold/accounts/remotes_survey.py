@@ -13,7 +13,7 @@ from pinfold.hostile import Stamp, read_real, stamp
 from pinfold.policy.discovery import nearest_holding
 
 LARGEST_FILE, MOST_FILES, DEEPEST_SUBMODULE = 1 << 20, 500, 8
-Entry = tuple[str, str]
+RemoteEntry = tuple[str, str]
 # A name that is too long for a user's, or has a password after it.
 _LOGIN = rb"^(https?://)(?:[^/]*:[^/]*|[^/]{32,})@"
 
@@ -42,7 +42,7 @@ class _Survey:
 
     def __init__(self, folder: str) -> None:
         self.stamps: dict[str, Stamp | None] = {}
-        self.configs: dict[str, set[Entry]] = {}
+        self.configs: dict[str, set[RemoteEntry]] = {}
         self._read(folder, 0)
 
     def _is_new(self, path: str) -> bool:
@@ -71,7 +71,7 @@ class _Survey:
                         found.add(("default", text.removeprefix(prefix)[:255]))
 
 
-def _listed(workspace: str) -> set[Entry]:
+def _listed(workspace: str) -> set[RemoteEntry]:
     found = _settings(f"{nearest_holding('.git', workspace)}/.gitmodules") or ()
     return {("listed", value) for key, value in found if key.endswith(".url")}
 
@@ -86,8 +86,8 @@ def updated(old: dict[str, Any] | None, workspace: str, folder: str, since: int 
     """
     survey = _Survey(folder)
     now = {it for entries in survey.configs.values() for it in entries}
-    own: set[Entry] = {(kind, value) for kind, value in old["own"]} if old else set()
-    seen: set[Entry] = {(kind, value) for kind, value in old["seen"]} if old else set()
+    own: set[RemoteEntry] = {(kind, value) for kind, value in old["own"]} if old else set()
+    seen: set[RemoteEntry] = {(kind, value) for kind, value in old["seen"]} if old else set()
     kept = now | (seen - own)
     if since is not None and old is None:
         own = now | _listed(workspace)

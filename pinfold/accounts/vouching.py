@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from egress.protocols.git import Push
 from egress.rules import forges
 from egress.rules.accounts import ForgeRequest
-from egress.rules.forges import Service
+from egress.rules.forges import GitService
 from egress.rules.github import routes
 from egress.rules.github.operations import REPOSITORY
 from egress.rules.hosts import STRICTNESS, RuleIndex, Verdict, built_in
@@ -100,7 +100,7 @@ class Case(NamedTuple):
         return None
 
 
-def on_remote(case: Case, remote: GitUrl, service: Service) -> Ruling:
+def on_remote(case: Case, remote: GitUrl, service: GitService) -> Ruling:
     request, policy = case.request, case.settings.pushes
     if service in ("push", "batch") and not request.body:
         return Ruling((), service)
@@ -122,7 +122,7 @@ def on_remote(case: Case, remote: GitUrl, service: Service) -> Ruling:
     return Ruling(tuple(records), step, remote, (over_http(remote).path.rstrip("/").replace(" ", "%20"),))
 
 
-def elsewhere(case: Case, path: str, service: Service) -> Ruling:
+def elsewhere(case: Case, path: str, service: GitService) -> Ruling:
     """Another repository is fetched without the user's credential. Only `[[http]]` opens it to a push."""
     request, record = case.request, case.record
     if service == "batch" and not request.body:
@@ -137,7 +137,7 @@ def elsewhere(case: Case, path: str, service: Service) -> Ruling:
     return Ruling((case.foreign(path, "push"),))
 
 
-def turned_away(case: Case, path: str, service: Service) -> Ruling:
+def turned_away(case: Case, path: str, service: GitService) -> Ruling:
     """Say in the log why the forge answered 401, unless the client may go on to show a secret."""
     host = case.record.target
     if any(RuleIndex(it.hosts).allows(host, case.record.port or 0) for it in case.settings.proxy.secrets):
@@ -163,10 +163,10 @@ def on_github(case: Case, path: str) -> Ruling:
         return signed._replace(records=tuple(records))
     if path.lower().startswith("/graphql"):
         return Ruling((case.judged(built_in("ambiguous request", "GraphQL is a POST to /graphql alone")),))
-    passage = routes.passage(case.method, path, own) if is_api else "ask"
-    if passage == "signed":
+    handling = routes.handling(case.method, path, own) if is_api else "ask"
+    if handling == "signed":
         return signed._replace(records=(case.judged(OWN),))
-    verdict = case.unasked(request.target, ANONYMOUS if passage == "anonymous" else QUESTION)
+    verdict = case.unasked(request.target, ANONYMOUS if handling == "anonymous" else QUESTION)
     return (Ruling(()) if verdict == ANONYMOUS else signed)._replace(records=(case.judged(verdict),))
 
 

@@ -15,7 +15,7 @@ from typing import Any
 from fsguard.channel import Channel
 from fsguard.codec import ProtocolError
 from pinfold import interpreter
-from pinfold.api.messages import TO_HOST, Choice, Close, Closed, Failed, Open, Opened, Reply
+from pinfold.api.messages import TO_HOST, CallReply, Choice, Close, Closed, Failed, Open, Opened
 from pinfold.errors import PinfoldError
 from pinfold.escape import printable
 from pinfold.run.approval.broker import CHOICES, Question
@@ -111,7 +111,7 @@ class SupervisorLink:
     def _hear(self, message: object) -> None:
         if isinstance(message, Question) and self._on_ask:
             threading.Thread(target=self._consult, args=(self._on_ask, message), daemon=True).start()
-        elif isinstance(message, Reply):
+        elif isinstance(message, CallReply):
             for note in message.notes if isinstance(message, Opened) else ():
                 logger.warning("%s", printable(note))
             with self._lock:

@@ -149,6 +149,6 @@ class Closed(NamedTuple):
     problems: list[str]
 
 
-Reply = Opened | Started | Ended | Checked | Failed
+CallReply = Opened | Started | Ended | Checked | Failed
 TO_SUPERVISOR = (Open, Spawn, SignalCall, Kill, Check, Choice, Close)
 TO_HOST = (Opened, Started, Ended, Checked, Failed, Question, Closed)

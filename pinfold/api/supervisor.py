@@ -18,6 +18,7 @@ from pinfold.accounts.explaining import verdict_on
 from pinfold.api import grants
 from pinfold.api.messages import (
     TO_SUPERVISOR,
+    CallReply,
     Check,
     Checked,
     Choice,
@@ -28,7 +29,6 @@ from pinfold.api.messages import (
     Kill,
     Open,
     Opened,
-    Reply,
     SignalCall,
     Spawn,
     failed,
@@ -45,7 +45,7 @@ from pinfold.run.start import enclose
 from pinfold.run.supervision import Supervision
 
 if TYPE_CHECKING:
-    from pinfold.review.calls import Look
+    from pinfold.review.calls import WorkspaceLook
 
 CALL_VARIABLE = "PINFOLD_CALL"
 MOST_DENIALS = 1000
@@ -58,7 +58,7 @@ class RunningCall:
     `before` is what the sandbox had changed as it started, or the error that kept that from being known.
     """
 
-    def __init__(self, request: Spawn, before: "Look | Exception | None") -> None:
+    def __init__(self, request: Spawn, before: "WorkspaceLook | Exception | None") -> None:
         self.request, self.before = request, before
         self.output: TerminalPipe | None = None
         self.denials: dict[Record, tuple[int, float]] = {}
@@ -81,7 +81,7 @@ class Supervisor:
         self._host, self._request, self._options = host, request, request.options
         self._calls: dict[int, RunningCall] = {}
         self._lock = threading.Lock()
-        self._last_look: Look | None = None
+        self._last_look: WorkspaceLook | None = None
         self._kills: queue.SimpleQueue[int] | None = None
         if request.grants:
             listing = load_settings(request.options.with_home_open(), os.environ, request.cwd, ask=False)
@@ -154,7 +154,7 @@ class Supervisor:
                 if record.task in ("", call.request.task):
                     call.add(record)
 
-    def _conclude(self, report: NotStarted | Exited) -> Reply | None:
+    def _conclude(self, report: NotStarted | Exited) -> CallReply | None:
         with self._lock:
             if (call := self._calls.pop(report.number, None)) is None:
                 return None
@@ -166,7 +166,7 @@ class Supervisor:
         failure = launch_failure(program, report, denials[-1] if denials else None)
         return failed(report.number, OSError(report.errno or errno.EIO, str(failure)))
 
-    def _look(self) -> "Look | Exception | None":
+    def _look(self) -> "WorkspaceLook | Exception | None":
         settings, log_id = self.supervision.settings, self.supervision.services.log.run
         try:
             look = self._last_look = optional.look_at_changes(
@@ -176,7 +176,7 @@ class Supervisor:
         except (PinfoldError, OSError) as error:
             return error
 
-    def _changes(self, before: "Look | Exception | None") -> tuple[FileChange, ...] | None:
+    def _changes(self, before: "WorkspaceLook | Exception | None") -> tuple[FileChange, ...] | None:
         if not (self.supervision.settings.snapshot or self._request.snapshot):
             return None
         if isinstance(now := self._look(), Exception) or isinstance(before, Exception):

@@ -4,18 +4,18 @@ from collections.abc import Collection
 
 from fsguard.rules.vetting.gitkeys import push_settings
 
-Settings = dict[bytes, list[bytes]]
+GitSettings = dict[bytes, list[bytes]]
 
 
-def _remotes(settings: Settings) -> dict[str, Settings]:
-    found: dict[str, Settings] = {}
+def _remotes(settings: GitSettings) -> dict[str, GitSettings]:
+    found: dict[str, GitSettings] = {}
     for key, values in settings.items():
         if key.startswith(b"remote.") and key != b"remote.pushdefault":
             found.setdefault(key[len(b"remote.") : key.rindex(b".")].decode("latin-1"), {})[key] = values
     return found
 
 
-def _urls(remote: Settings) -> set[str]:
+def _urls(remote: GitSettings) -> set[str]:
     return {it.decode("latin-1") for key, values in remote.items() if key.endswith(b"url") for it in values}
 
 

@@ -16,7 +16,7 @@ from pinfold.policy.site import Site
 
 PACK = os.path.join(discovery.SHIPPED, "expectations.toml")
 
-Judge = Callable[[Settings, str, Sequence[str], str], tuple[str, Verdict]]
+VerdictOn = Callable[[Settings, str, Sequence[str], str], tuple[str, Verdict]]
 
 
 class Expectation(NamedTuple):
@@ -62,7 +62,7 @@ def path_of(expectation: Expectation, site: Site) -> str:
     return os.fsdecode(path)
 
 
-def outcome(expectation: Expectation, settings: Settings, site: Site, judge: Judge) -> ExpectationResult:
+def outcome(expectation: Expectation, settings: Settings, site: Site, judge: VerdictOn) -> ExpectationResult:
     try:
         text = path_of(expectation, site) if expectation.kind in ("read", "write") else expectation.target
         target, verdict = judge(settings, expectation.kind, [text], site.workspace)
@@ -72,6 +72,6 @@ def outcome(expectation: Expectation, settings: Settings, site: Site, judge: Jud
 
 
 def outcomes(
-    expectations: Iterable[Expectation], settings: Settings, site: Site, judge: Judge = verdict_on
+    expectations: Iterable[Expectation], settings: Settings, site: Site, judge: VerdictOn = verdict_on
 ) -> list[ExpectationResult]:
     return [outcome(expectation, settings, site, judge) for expectation in expectations]

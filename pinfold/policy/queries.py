@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from egress.rules import hosts
 from egress.rules.names import join_host_port, normalise, parse_port, split_authority, split_host_port
 from egress.rules.requests import NO_RULES
+from fsguard.programs import HostProgramReader
 from fsguard.rules import globs, launches
 from fsguard.rules.paths import Access
 from fsguard.rules.projects import Folders
@@ -132,7 +133,7 @@ def on_command(settings: Settings, words: Sequence[str], cwd: str) -> tuple[str,
         called,
         os.path.realpath(called),
         [os.fsencode(word) for word in words],
-        launches.HostProgramReader(),
+        HostProgramReader(),
         guard.commands.needs_digest,
     )
     accesses: tuple[Access, ...] = ("read", "run")

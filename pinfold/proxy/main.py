@@ -19,7 +19,7 @@ from pinfold.proxy.line import Line
 from pinfold.proxy.messages import Answered, Done, HandOver, Noted, Role, Rules, Serve, Tried
 from pinfold.proxy.network import Network
 
-Reply = tuple[Any, list[int]]
+_Received = tuple[Any, list[int]]
 
 
 class SupervisorClient:
@@ -30,11 +30,11 @@ class SupervisorClient:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._numbers = itertools.count()
-        self._requests: dict[int, asyncio.Future[Reply]] = {}
-        self._inbox: collections.deque[Reply] = collections.deque()
+        self._requests: dict[int, asyncio.Future[_Received]] = {}
+        self._inbox: collections.deque[_Received] = collections.deque()
 
     def record(self, attempt: Attempt, allowed: bool, answer: Answer | None) -> None:
-        self._channel.send(messages.Outcome(Tried(*attempt), allowed, answer))
+        self._channel.send(messages.AttemptOutcome(Tried(*attempt), allowed, answer))
         while not allowed and not isinstance((received := self._receive())[0], Noted):
             self._inbox.append(received)
             asyncio.get_running_loop().call_soon(self._obey)
@@ -73,7 +73,7 @@ class SupervisorClient:
             self._inbox.append(self._receive())
             self._obey()
 
-    def _receive(self) -> Reply:
+    def _receive(self) -> _Received:
         try:
             return self._channel.receive()
         except Exception as error:
@@ -92,7 +92,7 @@ class SupervisorClient:
             elif not (waiting := self._requests.pop(message.number)).done():
                 waiting.set_result((message, descriptors))
 
-    async def _request(self, make: Callable[[int], object]) -> Reply:
+    async def _request(self, make: Callable[[int], object]) -> _Received:
         number = next(self._numbers)
         self._requests[number] = asyncio.get_running_loop().create_future()
         self._channel.send(make(number))

@@ -82,7 +82,7 @@ class Tried(NamedTuple):
     path: str
 
 
-class Outcome(NamedTuple):
+class AttemptOutcome(NamedTuple):
     """From the proxy, for the log. After a denial it waits for `Noted`, so the record precedes the error."""
 
     attempt: Tried
@@ -151,4 +151,4 @@ class Issue(NamedTuple):
 
 
 TO_PROXY = (HandOver, Serve, Rules, Noted, Answered, Done)
-FROM_PROXY = (Outcome, Ask, VouchRequest, LookUp, ReadRoots, StartMitm, Applied, Problem, Broken)
+FROM_PROXY = (AttemptOutcome, Ask, VouchRequest, LookUp, ReadRoots, StartMitm, Applied, Problem, Broken)

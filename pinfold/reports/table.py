@@ -14,7 +14,7 @@ from pinfold.reports.listing import explanation, left_out, local_time, short_sub
 WIDEST_TARGET = 44
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     kind: str
     target: str
     times: str
@@ -22,7 +22,7 @@ class Row(NamedTuple):
     programs: str
 
 
-HEADING = Row("WHAT", "TARGET", "TIMES", "LAST", "BY")
+HEADING = TableRow("WHAT", "TARGET", "TIMES", "LAST", "BY")
 
 
 def gravity(group: Group) -> int:
@@ -30,9 +30,9 @@ def gravity(group: Group) -> int:
     return 0 if group.latest.is_grave else 1 if group.latest.decision == "deny" else 2
 
 
-def row_of(group: Group, workspace: str, home: str) -> Row:
+def row_of(group: Group, workspace: str, home: str) -> TableRow:
     day, clock = local_time(group.latest.time).split()
-    return Row(
+    return TableRow(
         verb(group.latest),
         printable(short_subject(group, workspace, home)),
         f"{group.count:,}",
@@ -49,7 +49,7 @@ def table(groups: Groups, workspace: str, home: str, paint: Painter, width: int)
     sizes[1] = max(len(it.target) for it in (HEADING, *rows) if len(it.target) <= WIDEST_TARGET)
     indent = " " * (sizes[0] + 4)
 
-    def cells(row: Row) -> tuple[str, str]:
+    def cells(row: TableRow) -> tuple[str, str]:
         rest = f"{row.times:>{sizes[2]}}  {row.last:<{sizes[3]}}  {row.programs:<{sizes[4]}}"
         overflow = f"\n{indent}{'':<{sizes[1]}}" * (len(row.target) > sizes[1])
         return f"{row.kind:<{sizes[0]}}  {row.target:<{sizes[1]}}", f"{overflow}  {rest}"

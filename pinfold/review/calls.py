@@ -42,7 +42,7 @@ class ChangesSoFar:
         return self._stamps is not None and all(_stamp(path) == it for path, it in self._stamps.items())
 
 
-class Look:
+class WorkspaceLook:
     """All that the sandbox has changed, and had held, up to now."""
 
     def __init__(
@@ -51,7 +51,7 @@ class Look:
         environ: places.Environ,
         log_id: str,
         has_snapshot: bool,
-        last: "Look | None",
+        last: "WorkspaceLook | None",
     ) -> None:
         self._survey: ChangesSoFar = (
             last._survey
@@ -61,7 +61,7 @@ class Look:
         self._files, self._run, self._changes = settings.guard.files, self._survey.run, self._survey.changes
         self._held = [it for it in HeldStore(environ, settings.workspace).changes() if it.run == log_id]
 
-    def since(self, earlier: "Look | None") -> list[tuple[str, str, str]]:
+    def since(self, earlier: "WorkspaceLook | None") -> list[tuple[str, str, str]]:
         """The path of each file that differs, the kind of change, and why it will run later, if it will."""
         held = [(it.path, "held", it.reason) for it in self._held if not (earlier and it in earlier._held)]
         if earlier and earlier._survey is self._survey:

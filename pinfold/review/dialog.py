@@ -15,7 +15,7 @@ from pinfold.colour import Painter, Style
 from pinfold.errors import PinfoldError
 from pinfold.escape import printable
 from pinfold.review import wording
-from pinfold.review.items import Item, Kind
+from pinfold.review.items import Item, ItemKind
 
 LABELS = {
     "here": "allow [h]ere only",
@@ -24,7 +24,7 @@ LABELS = {
     "KEEP": "[K]eep all the rest",
     "NO": "[N]o to all the rest",
 }
-COLOURS: dict[Kind, Style] = {"held": "red", "later": "yellow", "block": "cyan"}
+COLOURS: dict[ItemKind, Style] = {"held": "red", "later": "yellow", "block": "cyan"}
 # These change nothing, so one answer may cover all of a kind.
 FOR_ALL = ("keep", "no")
 
@@ -46,7 +46,7 @@ class Dialog:
 
     def __init__(self, items: Sequence[Item]) -> None:
         self._items, self._paint = items, Painter(sys.stdout)
-        self._standing: dict[Kind, str] = {}
+        self._standing: dict[ItemKind, str] = {}
 
     def run(self) -> int:
         """Gives the number of items that are still open."""

@@ -33,7 +33,7 @@ from pinfold.undo.entries import Change
 from pinfold.undo.journals import shown
 
 MOST_LATER, MOST_BLOCKS = 200, 2000
-Kind = Literal["held", "later", "block"]
+ItemKind = Literal["held", "later", "block"]
 
 
 class Difference(NamedTuple):
@@ -50,7 +50,7 @@ class Item(NamedTuple):
     Each of the `choices` acts, and gives words for what it did. It raises PinfoldError if it cannot.
     """
 
-    kind: Kind
+    kind: ItemKind
     subject: str
     reason: str
     notes: Sequence[str]

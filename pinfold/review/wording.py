@@ -8,9 +8,9 @@ from typing import Any
 from pinfold import textdiff
 from pinfold.escape import printable
 from pinfold.held.store import LARGEST, Content
-from pinfold.review.items import Difference, Item, Kind
+from pinfold.review.items import Difference, Item, ItemKind
 
-HEADINGS: dict[Kind, str] = {"held": "held", "later": "runs later", "block": "blocked"}
+HEADINGS: dict[ItemKind, str] = {"held": "held", "later": "runs later", "block": "blocked"}
 
 
 def _form(content: Content | None) -> str:

@@ -16,7 +16,7 @@ from pinfold.policy.settings import Settings
 from pinfold.run.outlet import Outlet, is_open
 
 # Is given the words of the next step, or else why the request is refused.
-Reply = Callable[[tuple[str, ...], str], None]
+OnRuling = Callable[[tuple[str, ...], str], None]
 
 
 class ForgeOwner(Protocol):
@@ -49,7 +49,7 @@ class Forges:
         self._numbers: dict[Signer, int] = {}
         self._uploading: set[str] = set()
 
-    def vouch(self, record: Record, request: ForgeRequest, reply: Reply) -> None:
+    def vouch(self, record: Record, request: ForgeRequest, reply: OnRuling) -> None:
         settings = self._owner.settings
         ruling = rule(Case(record, request, settings, self._remotes_of(settings), self._uploading))
         records = [it._replace(process=record.process, task=record.task) for it in ruling.records]
@@ -73,7 +73,9 @@ class Forges:
             self._remotes[settings.remotes] = found
         return self._remotes[settings.remotes]
 
-    def _settle(self, waiting: Iterator[Record], passed: list[Record], ruling: Ruling, reply: Reply) -> None:
+    def _settle(
+        self, waiting: Iterator[Record], passed: list[Record], ruling: Ruling, reply: OnRuling
+    ) -> None:
         def heard(record: Record, answer: Answer) -> None:
             answered = record._replace(decision="allow" if answer.allowed else "deny", answer=answer)
             self._settle(iter([answered, *waiting]), passed, ruling, reply)

@@ -167,7 +167,7 @@ class ProxyProcess:
         if descriptors:
             raise ProtocolError("it sent a descriptor")
         match message:
-            case messages.Outcome(attempt, allowed, answer):
+            case messages.AttemptOutcome(attempt, allowed, answer):
                 decision = "allow" if allowed else "deny"
                 self._owner.record(from_attempt(attempt)._replace(decision=decision, answer=answer))
                 if not allowed:

@@ -26,7 +26,7 @@ from pinfold.run.taint import after_secret_read
 if TYPE_CHECKING:
     from pinfold.policy.links import LinkSearch
     from pinfold.proxy.messages import Role
-    from pinfold.run.forges import Forges, Reply
+    from pinfold.run.forges import Forges, OnRuling
     from pinfold.run.proxy_process import ProxyProcess
 
 _MOST_PROBLEMS = 10
@@ -205,7 +205,7 @@ class Services:
         else:
             self.broker.ask(record, done)
 
-    def vouch(self, record: Record, request: ForgeRequest, reply: "Reply") -> None:
+    def vouch(self, record: Record, request: ForgeRequest, reply: "OnRuling") -> None:
         self._forges.vouch(record, request, reply)
 
     @functools.cached_property

@@ -21,9 +21,9 @@ from fsguard.macos.seatbelt.profile import Needs
 from fsguard.macos.seatbelt.spelling import respell
 from fsguard.macos.system import System
 from fsguard.macos.wall import SeatbeltWall
+from fsguard.programs import HostProgramReader
 from fsguard.rules import changes, globs
 from fsguard.rules.commands import ANY_PROGRAM, CommandPolicy, CommandRule, Invocation, parse_command_rule
-from fsguard.rules.launches import HostProgramReader
 from fsguard.rules.paths import FilePolicy, PathRule
 from fsguard.rules.policy import Policy
 from fsguard.rules.projects import DEPENDENCIES

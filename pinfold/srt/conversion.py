@@ -23,7 +23,7 @@ from pinfold.srt import claude
 from pinfold.srt.layers import with_srt
 from pinfold.srt.reading import read_settings
 from pinfold.srt.requests import Table
-from pinfold.srt.translation import PROTECTED, Document, Translation, translate
+from pinfold.srt.translation import PROTECTED, PolicyDocument, Translation, translate
 
 REMARKS = {
     "network.allow": "`:*` is every port, as in srt. A bare host would mean ports 80 and 443",
@@ -67,7 +67,7 @@ def surviving_requests(tables: list[Table], overruling: list[Table]) -> Iterator
         yield {**table, "allow": [match.rule.text for match in kept]}
 
 
-def merged_network(translation: Translation) -> tuple[Document, list[Table]]:
+def merged_network(translation: Translation) -> tuple[PolicyDocument, list[Table]]:
     """The `[network]` section and the `[[http]]` tables, without the grants that a denial overrules."""
     grants, denials, write_denials, _ = translation
     tables = [
@@ -84,7 +84,7 @@ def merged_network(translation: Translation) -> tuple[Document, list[Table]]:
     return network, [*(table for table in tables if table["host"] in kept), *denials["http"]]
 
 
-def merged_files(translation: Translation, settings: Settings, site: Site) -> Document:
+def merged_files(translation: Translation, settings: Settings, site: Site) -> PolicyDocument:
     """The `[filesystem]` section, with only those grants that take effect in `settings`."""
 
     def permits(access: Access, text: str) -> bool:
@@ -144,7 +144,7 @@ def item(value: Any) -> Any:
     return array.multiline(len(array.as_string()) > 80)
 
 
-def section(name: str, values: Document) -> tomlkit.items.Table:
+def section(name: str, values: PolicyDocument) -> tomlkit.items.Table:
     table = tomlkit.table()
     for key, value in values.items():
         if value or (name, key) == ("http", "allow"):

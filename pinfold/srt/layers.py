@@ -10,7 +10,7 @@ from pinfold.policy.site import Site, Sources
 from pinfold.srt.reading import (
     HOST_LISTS,
     REQUEST_LISTS,
-    Values,
+    SrtValues,
     excluded_domains,
     read_settings,
     unenforceable,
@@ -20,7 +20,7 @@ from pinfold.srt.translation import Translation, translate, translate_hosts
 UPDATE = "--control-fd"
 
 
-def updated(values: Values, line: bytes) -> Values:
+def updated(values: SrtValues, line: bytes) -> SrtValues:
     """Apply a line from `--control-fd`: a whole settings file, of which only the host lists take effect."""
     update = read_settings(line, UPDATE)
     for key in (f"network.{name}" for name in REQUEST_LISTS):

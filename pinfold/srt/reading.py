@@ -11,7 +11,7 @@ from pinfold.policy import keys
 from pinfold.policy.keys import Reader, boolean, list_of, one_of, read_fields, string, word
 from pinfold.policy.layers import decode
 
-Values = dict[str, Any]
+SrtValues = dict[str, Any]
 
 
 class Unenforceable(PinfoldError):
@@ -56,7 +56,7 @@ def table(value: object) -> Mapping[str, object]:
 
 
 def record(*required: str, **readers: Reader) -> Reader:
-    def read(value: object) -> Values:
+    def read(value: object) -> SrtValues:
         fields = read_fields(table(value), readers)
         if missing := [name for name in required if name not in fields]:
             raise ValueError(f"an entry needs `{missing[0]}`")
@@ -92,11 +92,11 @@ def requests(value: object) -> tuple[SrtRequest, ...]:
     )
 
 
-def reasons(value: object) -> Values:
+def reasons(value: object) -> SrtValues:
     return read_fields(table(value), dict.fromkeys(table(value), string))
 
 
-def tls_termination(value: object) -> Values:
+def tls_termination(value: object) -> SrtValues:
     """Only `excludeDomains` has a meaning here. The rest is kept, to be named in a note."""
     readers = {**dict.fromkeys(table(value), anything), "excludeDomains": list_of(excluded_domain)}
     return read_fields(table(value), readers)
@@ -106,7 +106,7 @@ def excluded_domain(value: object) -> str:
     return parse_name_pattern(allowed_domain(value))
 
 
-def excluded_domains(values: Values) -> list[str]:
+def excluded_domains(values: SrtValues) -> list[str]:
     """The normalised names and `*.name` patterns whose TLS connections must not be inspected."""
     return list(values.get("network.tlsTerminate", {}).get("excludeDomains", ()))
 
@@ -186,7 +186,7 @@ def flatten(document: object, source: str, prefix: str = "") -> Iterator[tuple[s
             yield prefix + name, value
 
 
-def read_settings(data: bytes, source: str) -> Values:
+def read_settings(data: bytes, source: str) -> SrtValues:
     """Check a settings file, and give its values by dotted key.
 
     srt drops a key that it does not know. Here it is refused, as it may be a misspelt denial.
@@ -220,7 +220,7 @@ def unenforceable(source: str, what: str, advice: str = "") -> Unenforceable:
     return Unenforceable(f"{source}: pinfold cannot enforce {what}. {advice or 'Remove it to run without.'}")
 
 
-def notes_on(values: Values) -> Iterator[str]:
+def notes_on(values: SrtValues) -> Iterator[str]:
     stated = [key for key, value in values.items() if value]
     if ignored := [key for key in stated if KEYS[key].fate == "ignored"]:
         yield f"ignored, as pinfold has no use for them: {', '.join(ignored)}."

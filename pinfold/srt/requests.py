@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from egress.rules.hosts import HostPolicy, parse_rule, patterns_covering
 from egress.rules.names import split_authority
-from pinfold.srt.reading import SrtRequest, Values, excluded_domains, unenforceable
+from pinfold.srt.reading import SrtRequest, SrtValues, excluded_domains, unenforceable
 
 Table = dict[str, Any]
 
@@ -43,7 +43,7 @@ def denied_paths(path: str) -> list[str]:
     return [spelt] if spelt.endswith("/**") else [f"{spelt}/**", f"{spelt}.*/**"]
 
 
-def listed(values: Values, source: str, *names: str) -> list[tuple[str, str, str]]:
+def listed(values: SrtValues, source: str, *names: str) -> list[tuple[str, str, str]]:
     """The host rule, the path and the reason of each entry."""
     found = []
     for name in names:
@@ -59,7 +59,7 @@ def listed(values: Values, source: str, *names: str) -> list[tuple[str, str, str
     return found
 
 
-def is_wholly_allowed(host: str, values: Values) -> bool:
+def is_wholly_allowed(host: str, values: SrtValues) -> bool:
     allowed = HostPolicy(
         parse_rule(any_port(it), "allow", "") for it in values.get("network.allowedDomains", ())
     )
@@ -72,7 +72,7 @@ def denial(host: str, path: str, reason: str) -> Table:
     return {"host": host, "deny": [{"match": f"* {it}", "reason": reason} for it in denied_paths(path)]}
 
 
-def refuse_excluded(tables: list[Table], values: Values, source: str) -> None:
+def refuse_excluded(tables: list[Table], values: SrtValues, source: str) -> None:
     """Refuse request rules for a host in `excludeDomains`: they need the inspection that it forbids."""
     for host in (parse_rule(table["host"], "allow", "").host for table in tables):
         for name in excluded_domains(values):
@@ -81,7 +81,7 @@ def refuse_excluded(tables: list[Table], values: Values, source: str) -> None:
                 raise unenforceable(source, what, "Remove it from one of the two.")
 
 
-def tables(values: Values, source: str) -> Tables:
+def tables(values: SrtValues, source: str) -> Tables:
     """Translate the request lists. Raises ValueError for a bad host."""
     grants = [
         {"host": host, "allow": [f"{method} {granted_path(path)}"]}

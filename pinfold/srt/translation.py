@@ -14,10 +14,10 @@ from pinfold.errors import PinfoldError
 from pinfold.policy.patterns import quote
 from pinfold.policy.site import Site, within
 from pinfold.srt import requests
-from pinfold.srt.reading import SrtPath, Values, excluded_domains, notes_on, unenforceable
+from pinfold.srt.reading import SrtPath, SrtValues, excluded_domains, notes_on, unenforceable
 from pinfold.srt.requests import any_port
 
-Document = dict[str, Any]
+PolicyDocument = dict[str, Any]
 
 PROTECTED_FILES = (
     *(".bashrc", ".bash_profile", ".zshrc", ".zprofile", ".profile"),
@@ -33,9 +33,9 @@ class Translation(NamedTuple):
     `grants` also has the denials that a grant can make an exception to. Paths start at the current folder.
     """
 
-    grants: Document
-    denials: Document
-    write_denials: Document
+    grants: PolicyDocument
+    denials: PolicyDocument
+    write_denials: PolicyDocument
     notes: list[str]
 
 
@@ -62,7 +62,7 @@ def spellings(path: SrtPath, site: Site) -> list[str]:
     return [pattern]
 
 
-def paths(values: Values, name: str, site: Site) -> list[str]:
+def paths(values: SrtValues, name: str, site: Site) -> list[str]:
     return [text for path in values.get(f"filesystem.{name}", ()) for text in spellings(path, site)]
 
 
@@ -78,7 +78,7 @@ def protected_below(folder: str, depth: int) -> Iterator[str]:
         yield from protected_below(child, depth - 1)
 
 
-def always_protected(values: Values, site: Site) -> list[dict[str, str]]:
+def always_protected(values: SrtValues, site: Site) -> list[dict[str, str]]:
     names = [*PROTECTED_FILES, *PROTECTED_FOLDERS]
     if os.path.isdir(os.path.join(site.cwd, ".git")):
         names += [".git/hooks"] if values.get("filesystem.allowGitConfig") else [".git/hooks", ".git/config"]
@@ -88,7 +88,7 @@ def always_protected(values: Values, site: Site) -> list[dict[str, str]]:
     return [{"match": quote(f"./{name}"), "reason": PROTECTED} for name in names]
 
 
-def add_files(result: Translation, values: Values, site: Site) -> None:
+def add_files(result: Translation, values: SrtValues, site: Site) -> None:
     is_open = values.get("filesystem.default", values.get("default")) == "allow"
     result.grants["mode"] = "permissive" if is_open or values.get("filesystem.disabled") else "compat"
     if values.get("filesystem.disabled"):
@@ -110,7 +110,7 @@ def add_files(result: Translation, values: Values, site: Site) -> None:
         result.notes.append(f"these files are hidden, not masked: {', '.join(masked)}.")
 
 
-def add_hosts(result: Translation, values: Values) -> None:
+def add_hosts(result: Translation, values: SrtValues) -> None:
     allowed, reasons = values.get("network.allowedDomains", ()), values.get("network.deniedDomainReasons", {})
     ports = [f"localhost:{port}" for port in values.get("network.allowLocalPorts", ())]
     ranges = values.get("network.deniedResolvedAddresses", ())
@@ -131,7 +131,7 @@ def is_name(host: str) -> bool:
     return host != "localhost" and not is_address(host.strip("[]"))
 
 
-def add_proxies(result: Translation, values: Values, source: str) -> None:
+def add_proxies(result: Translation, values: SrtValues, source: str) -> None:
     network, parent = result.grants["network"], values.get("network.parentProxy", {})
     urls = {parent[scheme] for scheme in ("http", "https") if scheme in parent}
     if port := values.get("network.httpProxyPort"):
@@ -154,7 +154,7 @@ def add_proxies(result: Translation, values: Values, source: str) -> None:
         result.notes.append(f"ignored in network.tlsTerminate: {', '.join(unused)}.")
 
 
-def add_variables(result: Translation, values: Values, environ: Mapping[str, str]) -> None:
+def add_variables(result: Translation, values: SrtValues, environ: Mapping[str, str]) -> None:
     denied, secrets = [], []
     exceptions = {"except": excluded} if (excluded := excluded_domains(values)) else {}
     for variable in values.get("credentials.envVars", ()):
@@ -177,13 +177,13 @@ def add_variables(result: Translation, values: Values, environ: Mapping[str, str
     result.grants.update(env={"pass": ["*"], "deny": denied, "set": settings}, secrets=secrets)
 
 
-def translate_hosts(values: Values) -> Translation:
+def translate_hosts(values: SrtValues) -> Translation:
     result = Translation({}, {}, {}, [])
     add_hosts(result, values)
     return result
 
 
-def translate(values: Values, source: str, site: Site) -> Translation:
+def translate(values: SrtValues, source: str, site: Site) -> Translation:
     result = translate_hosts(values)
     result.notes.extend(notes_on(values))
     try:

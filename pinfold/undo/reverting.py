@@ -213,7 +213,7 @@ class Reverter:
         changes = self._contents.journal.outcome.changes
         self._staying = {it.then.content for it in changes if it.then and it.path not in self._present}
         upward = steps[::-1]
-        self._restored = self._find_twins(steps)
+        self._restored = self._find_other_names(steps)
         try:
             self._each(self._remove, [step for step in upward if must_go(step)])
             self._each(self._create, [step for step in steps if step.then])
@@ -226,9 +226,9 @@ class Reverter:
             for file in self._returned.values():
                 os.unlink(file)
 
-    def _find_twins(self, steps: Sequence[Change]) -> dict[str, str]:
+    def _find_other_names(self, steps: Sequence[Change]) -> dict[str, str]:
         """By content, another name of an old file: one that the run left alone, or that is back already."""
-        it, twins = self._contents.journal, {}
+        it, others = self._contents.journal, {}
         linked = set(it.outcome.linked)
         wanted = {_inode_of(step.then): step for step in steps if step.then and step.then.content in linked}
         if not wanted:
@@ -242,8 +242,8 @@ class Reverter:
                 record = looking.records_at([path]).get(path)
                 is_alike = record and looks_alike(step.then, looking.state_of(record))
                 if is_alike and looking.is_same_data(self._contents.find(step) or "", path):
-                    twins[step.then.content] = path
-        return twins
+                    others[step.then.content] = path
+        return others
 
     def _carry_back(self) -> bool:
         """Moves the rebuilt folders back with those that contained them. True if there are any."""
@@ -347,8 +347,8 @@ class Reverter:
 
     def _draft_file(self, folder: int, draft: str, step: Change, content: str) -> str | None:
         if content in self._restored:  # The two were hard links of each other.
-            with contextlib.suppress(OSError), looking.reading(self._restored[content]) as twin:
-                os.link(looking.link_to(twin), draft, dst_dir_fd=folder, follow_symlinks=True)
+            with contextlib.suppress(OSError), looking.reading(self._restored[content]) as other:
+                os.link(looking.link_to(other), draft, dst_dir_fd=folder, follow_symlinks=True)
                 return None
         source = self._source(step)
         # A file may leave the run's journal, and this undo's if it is the very one that was taken away.

@@ -64,7 +64,7 @@ _LOCKED = stat.UF_IMMUTABLE | stat.UF_APPEND | stat.SF_IMMUTABLE | stat.SF_APPEN
 # A path's mode and content, or None for one that is absent.
 Ending = dict[str, list[int | str] | None]
 
-Cause = Literal["run", "undo"]
+Occasion = Literal["run", "undo"]
 
 
 class Heading(NamedTuple):
@@ -75,7 +75,7 @@ class Heading(NamedTuple):
 
     number: int
     time: float
-    cause: Cause
+    cause: Occasion
     label: str
 
 
@@ -175,7 +175,13 @@ class SnapshotStore:
         return self.load(headings[-1]) if headings else None
 
     def add(
-        self, time: float, cause: Cause, label: str, scope: Scope, manifest: Manifest, newest: Snapshot | None
+        self,
+        time: float,
+        cause: Occasion,
+        label: str,
+        scope: Scope,
+        manifest: Manifest,
+        newest: Snapshot | None,
     ) -> int:
         """`newest` is what `newest()` gave."""
         data = zlib.compress(json.dumps([scope, *manifest], separators=(",", ":")).encode(), 1)

@@ -10,7 +10,7 @@ from egress.rules.strangers import foreign_credential, foreign_field
 ACCOUNTS = {
     0: Account("key", (), "key_stand_in"),
     1: Account("sign-in", (), "token_stand_in", "authorization", sets="authorization"),
-    2: Account("guard", (), exclusive=True, required=True, held=("public",)),
+    2: Account("guard", (), exclusive=True, required=True, known=("public",)),
     3: Account("issuer", (), paths=("/token",), issues=True),
 }
 OWN = "X-Api-Key: key_stand_in"
@@ -78,7 +78,7 @@ def test_the_longest_prefix_sets_a_header_that_is_missing():
 
 
 FORGE = {
-    0: Account("guard", (), exclusive=True, required=True, forge=True, held=("passed",)),
+    0: Account("guard", (), exclusive=True, required=True, forge=True, known=("passed",)),
     1: Account("registry", (), paths=("/api/v4/packages",), sets="authorization", replaces=True),
 }
 

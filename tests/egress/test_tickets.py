@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from egress.inspect.mitm.tickets import Origin, Tickets, is_batch
+from egress.inspect.mitm.tickets import Tickets, WebOrigin, is_batch
 
-FORGE, TOKEN = Origin(True, "forge.test", 443), "Bearer dummy-token"
+FORGE, TOKEN = WebOrigin(True, "forge.test", 443), "Bearer dummy-token"
 
 
 def conceal(tickets, href, header, is_users=True, field="actions"):

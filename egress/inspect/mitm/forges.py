@@ -11,7 +11,7 @@ from mitmproxy import http
 
 from egress.inspect.messages import Vouch
 from egress.inspect.mitm import bodies
-from egress.inspect.mitm.errands import exchange
+from egress.inspect.mitm.inquiries import exchange
 from egress.inspect.secrets import carries
 from egress.protocols import git
 from egress.refusals import Failure
@@ -19,20 +19,20 @@ from egress.rules.accounts import Body, ForgeRequest, Shown
 from egress.rules.forges import git_service
 
 BODY_SECONDS = 60
-# With this, anyone can clone a private repository for a while. The whole field is shorter than HELD_BACK.
-CLONE_TOKEN, HELD_BACK = re.compile(rb'("temp_clone_token": ?")([^"]*)'), 256
+# With this, anyone can clone a private repository for a while. The whole field is shorter than BUFFERED.
+CLONE_TOKEN, BUFFERED = re.compile(rb'("temp_clone_token": ?")([^"]*)'), 256
 Mask = Callable[[bytes], list[bytes]]
 
 
 def without_clone_token(mask: Mask) -> Mask:
     """Goes on from `BodyMask.feed`, and like it keeps the body's length."""
-    held = b""
+    buffered = b""
 
     def feed(piece: bytes) -> list[bytes]:
-        nonlocal held
-        data = CLONE_TOKEN.sub(lambda it: it[1] + b"*" * len(it[2]), held + b"".join(mask(piece)))
-        held = data[-HELD_BACK:] if piece else b""
-        return [data[: len(data) - len(held)]] if len(data) > len(held) else []
+        nonlocal buffered
+        data = CLONE_TOKEN.sub(lambda it: it[1] + b"*" * len(it[2]), buffered + b"".join(mask(piece)))
+        buffered = data[-BUFFERED:] if piece else b""
+        return [data[: len(data) - len(buffered)]] if len(data) > len(buffered) else []
 
     return feed
 

@@ -89,7 +89,7 @@ class GuardedHttp(HttpLayer):
         """Bytes of the bodies that are read whole."""
         return sum(len(it.request_body_buf) + len(it.response_body_buf) for it in self.streams.values())
 
-    def held(self, outward: bool) -> int:
+    def buffered(self, outward: bool) -> int:
         """Bytes that wait inside mitmproxy for a verdict, a connection or an HTTP/2 window."""
         queues: list[Any] = []
         if outward:
@@ -182,10 +182,10 @@ class ConnectionHandler(LiveConnectionHandler):
             if (connection is self.client) != outward and isinstance(link.writer, asyncio.StreamWriter)
         ]
 
-    def held(self, outward: bool) -> int:
+    def buffered(self, outward: bool) -> int:
         tls = self.client_tls
         early = tls._event_queue + list(tls._paused_event_queue) if tls and outward else []
-        return self.http.held(outward) + sum(len(getattr(event, "data", b"")) for event in early)
+        return self.http.buffered(outward) + sum(len(getattr(event, "data", b"")) for event in early)
 
     def source(self) -> Connection | None:
         task = asyncio.current_task()
@@ -201,12 +201,12 @@ class ConnectionHandler(LiveConnectionHandler):
             with contextlib.suppress(OSError):
                 await writer.drain()
         # HTTP/2 window updates travel with the other direction's data, so both may not pause at once.
-        while self.held(outward) > PAUSE_BYTES >= self.held(not outward):
+        while self.buffered(outward) > PAUSE_BYTES >= self.buffered(not outward):
             self.progress.clear()
             await self.progress.wait()
         unsent = sum(writer.transport.get_write_buffer_size() for writer in self.writers(not outward))
         if (
             self.http.unparsed() > PAUSE_BYTES
-            or self.held(outward) + unsent + self.http.gathered() > MOST_BYTES
+            or self.buffered(outward) + unsent + self.http.gathered() > MOST_BYTES
         ):
             self.end(Uninspectable("more data piled up than inspection holds"))

@@ -12,7 +12,7 @@ from mitmproxy.tls import ClientHelloData, TlsData
 
 from egress.inspect.messages import JudgeRequest
 from egress.inspect.mitm.forges import Passage, shown, without_clone_token
-from egress.inspect.mitm.tickets import UNREADABLE, Issued, Origin, Tickets, is_batch
+from egress.inspect.mitm.tickets import UNREADABLE, Issued, Tickets, WebOrigin, is_batch
 from egress.inspect.mitm.tls import Tls
 from egress.inspect.mitm.values import Values, wanted, with_values
 from egress.inspect.mitm.visits import DISTRUST, VisitLink
@@ -58,7 +58,7 @@ class Hooks:
 
     def __init__(
         self,
-        origin: Origin,
+        origin: WebOrigin,
         accounts: Mapping[int, Account],
         values: Values,
         tickets: Tickets,

@@ -10,7 +10,7 @@ from typing import Any
 from egress.inspect.messages import Dial, Visit
 from egress.inspect.mitm.handler import ConnectionHandler
 from egress.inspect.mitm.hooks import Hooks
-from egress.inspect.mitm.tickets import Origin, Tickets
+from egress.inspect.mitm.tickets import Tickets, WebOrigin
 from egress.inspect.mitm.tls import Tls
 from egress.inspect.mitm.values import Source
 from egress.inspect.mitm.visits import Send, VisitLink, VisitService
@@ -45,7 +45,7 @@ class MitmService(VisitService):
         self.ended = itertools.count(1)
         gc.freeze()  # Or each collection would go through all of mitmproxy.
 
-    def is_served(self, origin: Origin) -> bool:
+    def is_served(self, origin: WebOrigin) -> bool:
         if not origin.tls:
             return bool(self.accounts.at(origin.host, origin.port, tls=False))
         return any(index.allows(origin.host, origin.port) for index in self.inspected)
@@ -54,7 +54,7 @@ class MitmService(VisitService):
         loop = asyncio.get_running_loop()
         current_link.set(link)
         accounts = self.accounts.at(message.host, message.port, tls=message.tls)
-        origin = Origin(message.tls, message.host, message.port)
+        origin = WebOrigin(message.tls, message.host, message.port)
         hooks = Hooks(origin, accounts, self.values, self.tickets, self.tls, link)
         try:
             reader = asyncio.StreamReader()

@@ -31,8 +31,8 @@ _OBJECT, _ACTION = ("oid", "size", "authenticated", "error"), ("href", "header",
 _NONCE_BYTES = 12
 
 
-class Origin(NamedTuple):
-    """Where a request goes."""
+class WebOrigin(NamedTuple):
+    """The scheme, host and port to which a request goes."""
 
     tls: bool
     host: str
@@ -66,17 +66,17 @@ class Tickets:
     `is_served` says whether the requests to an origin come through this process.
     """
 
-    def __init__(self, is_served: Callable[[Origin], bool]) -> None:
+    def __init__(self, is_served: Callable[[WebOrigin], bool]) -> None:
         self._is_served, self._cipher = is_served, AESGCM(os.urandom(32))
 
-    def redeem(self, origin: Origin, method: str, target: str, authorization: str) -> Issued | None:
+    def redeem(self, origin: WebOrigin, method: str, target: str, authorization: str) -> Issued | None:
         if not authorization.startswith(PREFIX) or "?" in target:
             return None
         try:
-            sealed = base64.urlsafe_b64decode(authorization.removeprefix(PREFIX) + "==")
+            encrypted = base64.urlsafe_b64decode(authorization.removeprefix(PREFIX) + "==")
             use = repr((origin, method, plain_path(target))).encode()
             return Issued(
-                *json.loads(self._cipher.decrypt(sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:], use))
+                *json.loads(self._cipher.decrypt(encrypted[:_NONCE_BYTES], encrypted[_NONCE_BYTES:], use))
             )
         except (ValueError, InvalidTag):
             return None
@@ -93,7 +93,9 @@ class Tickets:
             for each in answer.get("objects") or ():
                 given = each.get("actions") or each.get("_links") or {}
                 actions = {name: _only(action, _ACTION) for name, action in given.items() if action}
-                found = [self._seal(METHODS.get(name, ""), action) for name, action in actions.items()]
+                found = [
+                    self._conceal_action(METHODS.get(name, ""), action) for name, action in actions.items()
+                ]
                 objects.append(each := _only(each, _OBJECT))
                 if is_users and (problem := next(filter(None, found), "")):
                     each["error"] = {"code": 403, "message": f"Blocked by pinfold: {problem}"}
@@ -104,11 +106,11 @@ class Tickets:
         except (ValueError, TypeError, AttributeError, RecursionError):
             return None if is_users else content, set()
 
-    def _seal(self, method: str, action: dict[str, Any]) -> str:
+    def _conceal_action(self, method: str, action: dict[str, Any]) -> str:
         """Changes the action. Gives why a credential is still in it, if one is."""
         url, given = urlsplit(action.get("href") or ""), action.get("header") or {}
         tls = url.scheme == "https"
-        origin = Origin(tls, url.hostname or "", url.port or (443 if tls else 80))
+        origin = WebOrigin(tls, url.hostname or "", url.port or (443 if tls else 80))
         hidden = {
             name.lower(): it for name, it in given.items() if it and not re.fullmatch(OPEN_HEADERS, name)
         }
@@ -121,8 +123,8 @@ class Tickets:
             return f"LFS has a token for {origin.host}. To keep it outside, add {table}" * has_token(hidden)
         if hidden or url.query:
             nonce, plain = os.urandom(_NONCE_BYTES), json.dumps(Issued(hidden, url.query)).encode()
-            sealed = nonce + self._cipher.encrypt(nonce, plain, repr((origin, method, path)).encode())
+            encrypted = nonce + self._cipher.encrypt(nonce, plain, repr((origin, method, path)).encode())
             kept = {name: it for name, it in given.items() if re.fullmatch(OPEN_HEADERS, name)}
-            ticket = PREFIX + base64.urlsafe_b64encode(sealed).decode().rstrip("=")
+            ticket = PREFIX + base64.urlsafe_b64encode(encrypted).decode().rstrip("=")
             action.update(href=url._replace(query="").geturl(), header={**kept, "Authorization": ticket})
         return ""

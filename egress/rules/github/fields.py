@@ -12,7 +12,7 @@ from egress.rules.graphql import Field
 
 # `own` is the repository's. Of what is `linked` to it, as a parent issue or a project is, the title shows.
 # What is merely `named`, as a person is or an issue that some text mentions, shows its name and no more.
-Place = Literal["own", "linked", "named"]
+Relation = Literal["own", "linked", "named"]
 
 PAGING = "edges node nodes pageInfo"
 OWN = """
@@ -45,11 +45,11 @@ TITLES = (
 )
 
 
-def leading_to(place: Place, *names: str) -> dict[str, Place]:
-    return dict.fromkeys(" ".join(names).split(), place)
+def leading_to(relation: Relation, *names: str) -> dict[str, Relation]:
+    return dict.fromkeys(" ".join(names).split(), relation)
 
 
-EDGES: dict[Place, dict[str, Place]] = {
+EDGES: dict[Relation, dict[str, Relation]] = {
     "own": leading_to("own", PAGING, OWN) | leading_to("linked", LINKED) | leading_to("named", NAMED),
     "linked": leading_to("linked", PAGING, "column fieldValueByName project")
     | leading_to("named", "defaultBranchRef owner repository"),
@@ -60,20 +60,20 @@ LEAVES = {"linked": {*NAMES.split(), *TITLES.split()}, "named": set(NAMES.split(
 OF_COMMITS = ("author", "authors", "committer")
 
 
-def shows(place: Place, trail: tuple[str, ...], name: str) -> bool:
+def shows(relation: Relation, trail: tuple[str, ...], name: str) -> bool:
     """Whether a field without fields may be read. Rendered HTML quotes the titles of what a text mentions."""
-    if place == "own":
+    if relation == "own":
         return name not in ("tempCloneToken", "viewerPossibleCommitEmails") and not name.lower().endswith(
             "html"
         )
-    return name in LEAVES[place] or (name in ("email", "date") and not set(trail).isdisjoint(OF_COMMITS))
+    return name in LEAVES[relation] or (name in ("email", "date") and not set(trail).isdisjoint(OF_COMMITS))
 
 
-def ways_out(fields: Iterable[Field], place: Place, trail: tuple[str, ...]) -> Iterator[str]:
+def ways_out(fields: Iterable[Field], relation: Relation, trail: tuple[str, ...]) -> Iterator[str]:
     """Each field that leaves the repository, after the one that it lies in, as `author.repositories`."""
     for field in fields:
-        if field.fields and field.name in EDGES[place]:
-            yield from ways_out(field.fields, EDGES[place][field.name], (*trail, field.name))
-        elif field.fields or not shows(place, trail, field.name):
+        if field.fields and field.name in EDGES[relation]:
+            yield from ways_out(field.fields, EDGES[relation][field.name], (*trail, field.name))
+        elif field.fields or not shows(relation, trail, field.name):
             within = [name for name in trail if name not in PAGING.split()] or trail
             yield f"{within[-1]}.{field.name}"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 # With the sign-in; without it, which shows only what anyone can see; or with it if the user agrees.
-Passage = Literal["signed", "anonymous", "ask"]
+Handling = Literal["signed", "anonymous", "ask"]
 
 # Beneath /repos/OWNER/NAME. Not its settings, hooks, keys, variables or alerts, which can hold secrets.
 READ = r"""(
@@ -22,7 +22,7 @@ PUBLIC = (
 )
 
 
-def passage(method: str, path: str, own: Sequence[str]) -> Passage:
+def handling(method: str, path: str, own: Sequence[str]) -> Handling:
     """`path` is decoded, and has no query. `own` are this repository's names there, in lower case."""
     reads = method in ("GET", "HEAD")
     if (found := re.fullmatch(r"/repos/([^/]+/[^/]+)(.*)", path)) and found[1].lower() in own:

@@ -114,18 +114,18 @@ class Holding:
             verdict = files.decide("write", folder)
         if verdict.action != "allow" or b"/.git/" in path:
             return verdict
-        if twin := self.twin_of(files, path):
-            inner = changes.write_verdict(files, twin, is_folder)
+        if equivalent := self.equivalent_of(files, path):
+            inner = changes.write_verdict(files, equivalent, is_folder)
             return verdict if inner.action == "allow" else inner
         folder, name = os.path.split(path)
         is_head = name.upper() == b"HEAD" and not is_folder and not self.folders.is_foreign(files, path)
         return NEW_HEAD if is_head and not _is_head(path) and has_git_names(folder) else verdict
 
-    def twin_of(self, files: FilePolicy, path: bytes) -> bytes | None:
+    def equivalent_of(self, files: FilePolicy, path: bytes) -> bytes | None:
         """For a name that git obeys in a bare repository: a path in a `.git`, whose rules apply to it."""
-        for folder, twin in () if b"/.git/" in path else projects.as_in_repository(path):
+        for folder, equivalent in () if b"/.git/" in path else projects.as_in_repository(path):
             if _is_head(folder + b"/HEAD") and not self.folders.is_foreign(files, path):
-                return twin
+                return equivalent
         return None
 
     def _note_if_empty(self, files: FilePolicy, folder: bytes) -> None:

@@ -21,14 +21,13 @@ from fsguard.channel import Channel
 from fsguard.events import Event, EventKind
 from fsguard.linux.gate.call import FOREIGN, Disposition, Listener, OpenedFile, Outcome, TrappedCall
 from fsguard.linux.gate.enforcer import QuestionNeededError
-from fsguard.linux.gate.errands import Errands
 from fsguard.linux.gate.fastpath.receivers import Receivers
 from fsguard.linux.gate.handlers import Handler
 from fsguard.linux.gate.intake import TICK_SECONDS, Intake
 from fsguard.linux.gate.parts import Parts
 from fsguard.linux.gate.replays import Replays
 from fsguard.linux.gate.resolver import identity
-from fsguard.linux.gate.tracer import Tracer
+from fsguard.linux.gate.tracer import Errands, Tracer
 from fsguard.linux.kernel.features import Features
 from fsguard.linux.kernel.seccomp import CHANGING_OPEN_FLAGS, TrapRules
 from fsguard.linux.messages import CloseWall, Confined

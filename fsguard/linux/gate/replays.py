@@ -58,7 +58,7 @@ class Replays:
         self._kept[_key(call)] = (call, outcome)
 
     def doubt(self, call: TrappedCall, was_handled: bool) -> None:
-        """For the tracer's thread: a signal has ended this call or its twin.
+        """For the tracer's thread: a signal has ended this call or a repeat of it.
 
         A signal that runs no handler may share one interruption with others, so it counts only alone.
         """

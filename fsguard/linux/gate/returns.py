@@ -2,8 +2,8 @@
 
 There the result replaces the first argument, and the kernel's copy (`orig_x0`) is of the last call that was
 entered. That is another call if a handler has run since and `rt_sigreturn` has come back, or if the tracer
-has repeated it. The registers show neither. So each such place is marked, and the thread is followed from
-call to call until it has left the place behind. A mark that stays costs a repeat, and makes no wrong one.
+has repeated it. The registers show neither. So each such position is marked, and the thread is followed from
+call to call until it has left the position behind. A mark that stays costs a repeat, and makes no wrong one.
 """
 
 import contextlib
@@ -13,23 +13,23 @@ from collections.abc import Container
 from fsguard.linux.gate.call import NAMES
 from fsguard.linux.gate.processes import Status
 from fsguard.linux.kernel import ptrace
-from fsguard.linux.kernel.ptrace import Place, Registers, Return
+from fsguard.linux.kernel.ptrace import CodePosition, Registers, Return
 
 # A handler that leaves by `longjmp` never comes back, and its thread must not stay slow.
 _MOST_STOPS = 400
 
 
 class _Marks:
-    """One thread's marked places."""
+    """One thread's marked positions."""
 
     def __init__(self) -> None:
         # Each with the call's first argument, or with None where a handler has run.
-        self.firsts: dict[Place, int | None] = {}
+        self.firsts: dict[CodePosition, int | None] = {}
         # Those that the thread is followed for, and for how many more stops.
-        self.awaited: set[Place] = set()
+        self.awaited: set[CodePosition] = set()
         self.stops = 0
         # Where its last call ended, unless a handler has begun since.
-        self.standing: Place | None = None
+        self.standing: CodePosition | None = None
 
 
 class Returns:
@@ -45,16 +45,16 @@ class Returns:
         """The call with its true arguments, for a thread that is to repeat it. None if there is any doubt."""
         if not ptrace.LOSES_FIRST_ARGUMENT:
             return guess
-        place = ptrace.place_of(guess.registers)
-        if ptrace.place_after_call(thread, guess.registers) != place:
+        position = ptrace.position_of(guess.registers)
+        if ptrace.position_after_call(thread, guess.registers) != position:
             return None
         if (blocked := self._blocked.get(thread)) and blocked & ~Status(thread).field(b"SigBlk", 16):
             del self._blocked[thread]
-            self._mark(thread, place, None).standing = place
+            self._mark(thread, position, None).standing = position
         firsts = self._marks[thread].firsts if thread in self._marks else {}
-        if (first := firsts[place] if place in firsts else ptrace.original_x0(thread)) is None:
+        if (first := firsts[position] if position in firsts else ptrace.original_x0(thread)) is None:
             return None
-        self._mark(thread, place, first).standing = place
+        self._mark(thread, position, first).standing = position
         return guess._replace(arguments=[first, *guess.arguments[1:]])
 
     def follows(self, thread: int) -> bool:
@@ -64,20 +64,20 @@ class Returns:
     def on_signal(self, thread: int, registers: Registers, signal_number: int) -> None:
         """Before a signal is delivered."""
         if ptrace.LOSES_FIRST_ARGUMENT and NAMES.get(ptrace.returned(registers).number, "") in self._names:
-            place = ptrace.place_after_call(thread, registers)
-            if place and Status(thread).field(b"SigCgt", 16) >> signal_number - 1 & 1:
-                self._mark(thread, place, None).standing = None
+            position = ptrace.position_after_call(thread, registers)
+            if position and Status(thread).field(b"SigCgt", 16) >> signal_number - 1 & 1:
+                self._mark(thread, position, None).standing = None
 
     def on_call(self, thread: int) -> None:
         """At the entry to a call of the program's own, or at the exit from any."""
         if not self.follows(thread):
             return
-        marks, place = self._marks[thread], ptrace.place_of(ptrace.registers_of(thread))
+        marks, position = self._marks[thread], ptrace.position_of(ptrace.registers_of(thread))
         if ptrace.entered(thread):
-            for left in {place, marks.standing or place}:
+            for left in {position, marks.standing or position}:
                 marks.firsts.pop(left, None)
                 marks.awaited.discard(left)
-        marks.standing, marks.stops = place, marks.stops - 1
+        marks.standing, marks.stops = position, marks.stops - 1
         if not marks.stops:
             marks.awaited.clear()
         if not marks.firsts:
@@ -95,15 +95,15 @@ class Returns:
             return
         with contextlib.suppress(OSError):
             for thread in map(int, os.listdir(b"%d/task" % Status(child).field(b"PPid"))):
-                for place in self._marks[thread].firsts if thread in self._marks else ():
-                    self._mark(child, place, None)
+                for position in self._marks[thread].firsts if thread in self._marks else ():
+                    self._mark(child, position, None)
 
     def forget(self, thread: int) -> None:
         self._marks.pop(thread, None)
         self._blocked.pop(thread, None)
 
-    def _mark(self, thread: int, place: Place, first: int | None) -> _Marks:
+    def _mark(self, thread: int, position: CodePosition, first: int | None) -> _Marks:
         marks = self._marks.setdefault(thread, _Marks())
-        marks.firsts[place], marks.stops = first, _MOST_STOPS
-        marks.awaited.add(place)
+        marks.firsts[position], marks.stops = first, _MOST_STOPS
+        marks.awaited.add(position)
         return marks

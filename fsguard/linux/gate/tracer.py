@@ -32,7 +32,6 @@ from collections.abc import Callable
 
 from fsguard.linux.gate.call import NAMES, Disposition, Outcome, TrappedCall, signed
 from fsguard.linux.gate.calls.vetted import VettedFiles
-from fsguard.linux.gate.errands import Errands
 from fsguard.linux.gate.processes import Status, is_terminal
 from fsguard.linux.gate.repeats import CALLS, Repeats, can_block
 from fsguard.linux.gate.replays import Replays
@@ -78,6 +77,26 @@ def _birth_of(thread: int) -> bytes:
             return b"".join(file.read().rpartition(b")")[2].split()[19:20])
     except OSError:
         return b""
+
+
+class Errands:
+    """A queue of the tracer's jobs for the gate's loop, which alone may touch files. An eventfd wakes it."""
+
+    def __init__(self) -> None:
+        self._jobs: collections.deque[Callable[[], None]] = collections.deque()
+        self._alarm = os.eventfd(0, os.EFD_CLOEXEC)
+
+    def fileno(self) -> int:
+        return self._alarm
+
+    def post(self, *jobs: Callable[[], None]) -> None:
+        self._jobs.extend(jobs)
+        os.eventfd_write(self._alarm, 1)
+
+    def run(self) -> None:
+        os.eventfd_read(self._alarm)
+        while self._jobs:
+            self._jobs.popleft()()
 
 
 class Tracer:

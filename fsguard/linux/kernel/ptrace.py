@@ -30,7 +30,7 @@ ERESTARTSYS, ERESTARTNOINTR = 512, 513
 
 Registers = tuple[int, ...]
 # A stack pointer and a program counter.
-Place = tuple[int, int]
+CodePosition = tuple[int, int]
 LOSES_FIRST_ARGUMENT = libc.MACHINE == "aarch64"
 # Places in x86-64's `struct user_regs_struct`.
 _R10, _R9, _R8, _RAX, _RDX, _RSI, _RDI, _ORIG_RAX, _RIP, _RSP = 7, 8, 9, 10, 12, 13, 14, 15, 16, 19
@@ -165,13 +165,13 @@ def original_x0(thread: int) -> int | None:
     return call[1] if call else None
 
 
-def place_of(registers: Registers) -> Place:
+def position_of(registers: Registers) -> CodePosition:
     return registers[_SP], registers[_PC]
 
 
-def place_after_call(thread: int, registers: Registers) -> Place | None:
-    """On arm64, the place after the `svc` that the thread stands just before or just after, if it does."""
-    stack, counter = place_of(registers)
+def position_after_call(thread: int, registers: Registers) -> CodePosition | None:
+    """On arm64, the position after the `svc` that the thread stands just before or just after, if it does."""
+    stack, counter = position_of(registers)
     for address in (counter, counter - _CALL_BYTES):
         with contextlib.suppress(OSError):
             if peek(thread, address) & 0xFFFFFFFF == _SVC:

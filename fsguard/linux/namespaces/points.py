@@ -31,7 +31,7 @@ _PROBED = (b"/run", b"/var/cache", b"/var/db", b"/var/lib", b"/var/mail", b"/var
 _SHUT = {stat.S_IFDIR: PUBLISHED + b"/shut", stat.S_IFREG: PUBLISHED + b"/lid"}
 
 # The entries of a folder, each with its file type or, for a symbolic link, its target.
-Names = dict[bytes, int | bytes]
+FolderContents = dict[bytes, int | bytes]
 
 
 @contextlib.contextmanager
@@ -112,8 +112,8 @@ def _type_of(entry: os.DirEntry[bytes]) -> int:
     return stat.S_IFDIR if entry.is_dir() else stat.S_IFREG if entry.is_file() else stat.S_IFSOCK
 
 
-def _names_in(folder: bytes) -> Names:
-    names: Names = {}
+def _names_in(folder: bytes) -> FolderContents:
+    names: FolderContents = {}
     with contextlib.suppress(OSError), os.scandir(folder) as entries:
         sought = (it for it in entries if not it.name.startswith(b".") and it.name not in _SOUGHT_ABOVE)
         for entry in itertools.islice(sought, MOST_NAMES):
@@ -121,7 +121,7 @@ def _names_in(folder: bytes) -> Names:
     return names
 
 
-def list_ways(layout: Layout) -> dict[bytes, Names]:
+def list_ways(layout: Layout) -> dict[bytes, FolderContents]:
     """What the host has in each way, and in the real home. Call it while paths are still the host's."""
     homes = [mount.path for mount in layout.mounts if mount.kind == "home"]
     return {folder: _names_in(folder) for folder in (*homes, *layout.ways()) if os.path.isdir(folder)}
@@ -135,7 +135,7 @@ def _put_link(folder: int, name: bytes, target: bytes) -> None:
     _make(folder, name, target)
 
 
-def _wired(way: bytes, names: Names) -> Names:
+def _wired(way: bytes, names: FolderContents) -> FolderContents:
     """The same names, with a tripwire in place of each folder and file."""
     closed = {name: _SHUT[what] for name, what in names.items() if what in _SHUT}
     closed = {name: it for name, it in closed.items() if os.path.join(way, name) not in _PROBED}
@@ -148,7 +148,7 @@ def _wired(way: bytes, names: Names) -> Names:
     return names | {name: os.path.join(WIRES + way, name) for name in closed}
 
 
-def _furnish_home(path: bytes, names: Names) -> None:
+def _furnish_home(path: bytes, names: FolderContents) -> None:
     """The private home lasts, so it has an earlier launch's placeholders. The tree can make no such name."""
     with _closing(libc.open_without_links(AT_FDCWD, path, os.O_RDONLY | os.O_DIRECTORY)) as home:
         with os.scandir(home) as entries:
@@ -167,7 +167,7 @@ def _furnish_home(path: bytes, names: Names) -> None:
                 _make(home, name, what)
 
 
-def furnish(layout: Layout, names: Mapping[bytes, Names]) -> None:
+def furnish(layout: Layout, names: Mapping[bytes, FolderContents]) -> None:
     """Opens each way that `list_ways` gave, fills it with placeholders, and makes the layout's links."""
     for path in (*names, *(it for it in layout.ways() if it not in names and os.path.isdir(it))):
         if layout.mount_of(path).kind == "home":

@@ -129,17 +129,17 @@ def _send_as(muted: socket.socket, host: str, port: int, data: bytes, control: l
     reuse = muted.getsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR)
     with socket.socket(
         socket.AF_INET if destination.version == 4 else socket.AF_INET6, socket.SOCK_DGRAM
-    ) as twin:
-        for each in (muted, twin):
+    ) as second:
+        for each in (muted, second):
             each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
-            twin.bind(("", muted.getsockname()[1]))
+            second.bind(("", muted.getsockname()[1]))
         finally:
             muted.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, reuse)
         for option in _CARRIED_OPTIONS[destination.version]:
             with contextlib.suppress(OSError):  # An IPv4 socket has no IPv6 options.
-                twin.setsockopt(*option, muted.getsockopt(*option))
-        twin.sendmsg([data], control, socket.MSG_DONTWAIT, (str(destination), port))
+                second.setsockopt(*option, muted.getsockopt(*option))
+        second.sendmsg([data], control, socket.MSG_DONTWAIT, (str(destination), port))
 
 
 class _SlotRequest(NamedTuple):

@@ -10,7 +10,7 @@ import os
 import re
 import stat
 
-from fsguard.leases import take_lease
+from fsguard.copying import take_lease
 from fsguard.linux.kernel.libc import AT_FDCWD, open_without_links
 from fsguard.rules.policy import PrivateHome
 

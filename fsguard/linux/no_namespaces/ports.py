@@ -12,7 +12,7 @@ from typing import NamedTuple
 from fsguard.linux.gate.hooks import Transport
 from fsguard.linux.kernel.libc import fail
 
-Endpoint = ipaddress.IPv4Address | ipaddress.IPv6Address
+IpAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 _TCP_LISTEN = 10
 _ADDITIONS_PER_SWEEP = 1024
@@ -29,7 +29,7 @@ class _Row(NamedTuple):
     inode: int
 
 
-def plain_address(text: str | bytes) -> Endpoint:
+def plain_address(text: str | bytes) -> IpAddress:
     """The address, or the IPv4 one that it maps."""
     address = ipaddress.ip_address(text)
     return getattr(address, "ipv4_mapped", None) or address
@@ -82,7 +82,7 @@ def _table(transport: Transport) -> list[_Row]:
     return list(_rows(transport))
 
 
-def _bound(transport: Transport, port: int) -> Iterator[tuple[Endpoint, int]]:
+def _bound(transport: Transport, port: int) -> Iterator[tuple[IpAddress, int]]:
     """The address and inode of each socket that takes what is sent to this port."""
     return ((plain_address(row.address), row.inode) for row in _table(transport) if row.port == port)
 
@@ -109,7 +109,7 @@ class Ports:
         self._inodes = {key: left for key, known in self._inodes.items() if (left := known & alive)}
         self._room = _ADDITIONS_PER_SWEEP
 
-    def is_served(self, transport: Transport, address: Endpoint, port: int) -> bool:
+    def is_served(self, transport: Transport, address: IpAddress, port: int) -> bool:
         """Whether a socket of the tree's would take this, and none of the host's could."""
         if not (address.is_loopback and (known := self._inodes.get((transport, port)))):
             return False

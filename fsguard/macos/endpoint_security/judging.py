@@ -9,6 +9,7 @@ from fsguard.macos.endpoint_security.decoding import Connection, Execution, File
 from fsguard.macos.messages import Watch
 from fsguard.macos.seatbelt import services
 from fsguard.macos.seatbelt.spelling import respell
+from fsguard.programs import HostProgramReader
 from fsguard.rules import changes, globs, launches
 from fsguard.rules.paths import FilePolicy
 from fsguard.rules.policy import Policy
@@ -24,7 +25,7 @@ class Judgement(NamedTuple):
     verdict: Verdict
 
 
-class MacProgramReader(launches.HostProgramReader):
+class MacProgramReader(HostProgramReader):
     """The files as a process in `folder` sees them, in a run that began at `started`, in nanoseconds."""
 
     def __init__(self, folder: bytes, started: int) -> None:

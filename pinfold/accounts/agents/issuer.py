@@ -19,9 +19,9 @@ from pinfold import places
 from pinfold.accounts.agents import sign_in as documents
 from pinfold.accounts.agents.sign_in import (
     USUAL_LIFETIME,
-    Document,
     RenewalOutcome,
     SignIn,
+    SignInDocument,
     SignInLocation,
     Tokens,
 )
@@ -47,8 +47,8 @@ def read_form(body: str) -> dict[str, str | int]:
     return {name: value for name, value in form.items() if type(value) in (str, int)}
 
 
-def for_tree(tokens: Tokens) -> Document:
-    answer: Document = {
+def for_tree(tokens: Tokens) -> SignInDocument:
+    answer: SignInDocument = {
         "token_type": "Bearer",
         "access_token": tokens.access,
         "refresh_token": tokens.refresh,
@@ -59,7 +59,7 @@ def for_tree(tokens: Tokens) -> Document:
     return {name: value for name, value in answer.items() if value}
 
 
-def refusal(answer: Document) -> Document:
+def refusal(answer: SignInDocument) -> SignInDocument:
     """Only the error's code, which tells a lost sign-in from an outage. Its text may quote a token."""
     error = answer.get("error")
     code = error.get("code") or error.get("type") if isinstance(error, dict) else error
@@ -115,8 +115,8 @@ class Issuer:
 
     def _hand_in(self, users: SignIn, layout: SignInLayout, folders: AgentFolders, inner: str) -> None:
         inside = documents.parse(folders.home.read(inner, LARGEST_SIGN_IN) or b"") or {}
-        held, wanted = documents.stored_tokens(inside, layout), users.disguise(users.tokens())
-        if held == wanted or (held.access.endswith(self.own.stand_in) and self.own.tokens().access):
+        stored, wanted = documents.stored_tokens(inside, layout), users.disguise(users.tokens())
+        if stored == wanted or (stored.access.endswith(self.own.stand_in) and self.own.tokens().access):
             return
         table = layout.access.rpartition(".")[0]
         if wanted.access:
@@ -129,7 +129,7 @@ class Issuer:
             else:
                 inside = copy
             documents.put_tokens(inside, layout, wanted)
-        elif table and held.access.endswith(users.stand_in):
+        elif table and stored.access.endswith(users.stand_in):
             inside.pop(table, None)  # The user has signed out.
         else:
             return
@@ -144,7 +144,7 @@ class Issuer:
         presented = str(form.get("refresh_token"))
         sign_in = next((it for it in self._sign_ins if presented.endswith(it.stand_in)), None)
 
-        def send() -> tuple[int, Document]:
+        def send() -> tuple[int, SignInDocument]:
             status, content = posting.post(request)
             answer = documents.parse(content) or {}
             self._keep_from_log(documents.issued_tokens(answer, Tokens()))
@@ -170,7 +170,7 @@ class Issuer:
         for token in tokens[:3]:
             self._supervisor.on_value(token)
 
-    def _renew(self, sign_in: SignIn, request: "TokenRequest") -> tuple[int, Document]:
+    def _renew(self, sign_in: SignIn, request: "TokenRequest") -> tuple[int, SignInDocument]:
         from pinfold.accounts.agents import renewing
 
         request = request._replace(
@@ -190,7 +190,7 @@ class Issuer:
             else (400, {"error": "invalid_grant"})
         )
 
-    def _sign_in(self, status: int, answer: Document) -> tuple[int, Document]:
+    def _sign_in(self, status: int, answer: SignInDocument) -> tuple[int, SignInDocument]:
         """Any program inside could bring a stranger's code, so a person must say whose account it is."""
         if status != 200:
             return status, answer

@@ -101,7 +101,7 @@ class Gatherer:
         self._urls_in_files += urls
         urls += [launch.settings.environment.get(name, "") for name in provider.gateways]
         places = [*([Recipient(provider.hosts)] if provider.hosts else []), *gateways(urls, provider.name)]
-        fenced, held = list(places), [*provider.public, *self._passed()]
+        fenced, known = list(places), [*provider.public, *self._passed()]
         for name, value in self._keys(provider).items():
             self._variables[name] = stand_in(name, launch.salt, value)
             self._known.append(value)
@@ -118,11 +118,11 @@ class Gatherer:
             fenced += own
             self._bind(places + own, provider.name, key.stand_in, supply)
             if self._folders.access.tree_reads(key.path):
-                held.append(self._folders.value_of(key))
+                known.append(self._folders.value_of(key))
         if provider.sign_in and self._folders and not self._add_sign_in(provider, places):
             return  # The policy has handed the agent its real folder.
         for place in dict.fromkeys(fenced):
-            self._guard(provider, place, held)
+            self._guard(provider, place, known)
 
     def _tell_of_unplaced_keys(self) -> None:
         """Once for each, since the agent would only see its provider refuse a stand-in."""
@@ -183,12 +183,12 @@ class Gatherer:
         self._guard(provider, Recipient(issuer.account.hosts), [])
         return True
 
-    def _guard(self, provider: Provider, place: Recipient, held: list[str]) -> None:
-        """Refuses strangers' credentials. Those that the tree has `held` from the start are the user's."""
+    def _guard(self, provider: Provider, place: Recipient, known: list[str]) -> None:
+        """Refuses strangers' credentials. The `known` ones, which the tree starts with, are the user's."""
         if hosts := guarded(place.hosts, self._plan.allow_any):
             # A gateway may ask for no credential at all, and a sign-in starts without one.
             required = place.hosts == provider.hosts
             account = Account(
-                provider.name, hosts, plain=True, exclusive=True, required=required, held=tuple(held)
+                provider.name, hosts, plain=True, exclusive=True, required=required, known=tuple(known)
             )
             self._accounts.append((account, fixed("")))

@@ -30,9 +30,9 @@ RIVAL_SECONDS = 3
 USUAL_LIFETIME = 3600
 CANNOT_SAVE = "it could not be saved. Run the agent outside once"
 
-Document = dict[str, Any]
+SignInDocument = dict[str, Any]
 # Sends a renewal with this refresh token, and gives the provider's status and answer.
-Send = Callable[[str], tuple[int, bytes]]
+SendRenewal = Callable[[str], tuple[int, bytes]]
 
 
 class Tokens(NamedTuple):
@@ -87,7 +87,7 @@ def look_up(document: Any, key: str) -> Any:
     return document
 
 
-def put(document: Document, key: str, value: Any) -> None:
+def put(document: SignInDocument, key: str, value: Any) -> None:
     *above, last = key.split(".")
     for name in above:
         if not isinstance(document.get(name), dict):
@@ -96,7 +96,7 @@ def put(document: Document, key: str, value: Any) -> None:
     document[last] = value
 
 
-def parse(content: bytes) -> Document | None:
+def parse(content: bytes) -> SignInDocument | None:
     with contextlib.suppress(ValueError, RecursionError):
         if isinstance(document := json.loads(content), dict):
             return document
@@ -111,7 +111,7 @@ def _number(value: object) -> float:
     return value if isinstance(value, int | float) and math.isfinite(value) else 0
 
 
-def stored_tokens(document: Document, layout: SignInLayout) -> Tokens:
+def stored_tokens(document: SignInDocument, layout: SignInLayout) -> Tokens:
     access, refresh, identity = (
         _text(look_up(document, key)) for key in (layout.access, layout.refresh, layout.identity)
     )
@@ -121,7 +121,7 @@ def stored_tokens(document: Document, layout: SignInLayout) -> Tokens:
     return Tokens(access, refresh, identity, expires, scope)
 
 
-def issued_tokens(answer: Document, before: Tokens) -> Tokens:
+def issued_tokens(answer: SignInDocument, before: Tokens) -> Tokens:
     """A provider leaves out what has not changed."""
     access, lifetime = _text(answer.get("access_token")), _number(answer.get("expires_in"))
     return Tokens(
@@ -133,7 +133,7 @@ def issued_tokens(answer: Document, before: Tokens) -> Tokens:
     )
 
 
-def put_tokens(document: Document, layout: SignInLayout, tokens: Tokens) -> None:
+def put_tokens(document: SignInDocument, layout: SignInLayout, tokens: Tokens) -> None:
     values = {
         layout.access: tokens.access,
         layout.refresh: tokens.refresh,
@@ -165,14 +165,14 @@ class SignIn:
         self.place, self.stand_in = place, stand_in
         self._store, self._layout, self._complain = place.store(), place.layout, complain
         self._spare = File(place.spare)
-        self._document: Document = {}
+        self._document: SignInDocument = {}
         self._read = self._renewed = -math.inf
         self._given = self._refused = ""
         self._unsaved: Unsaved | None = None  # While saving fails. Each request tries again.
         self._has_complained = False
         self._lock = threading.RLock()
 
-    def document(self, fresh: bool = False) -> Document:
+    def document(self, fresh: bool = False) -> SignInDocument:
         with self._lock:
             if fresh or not self._store.is_slow or abs(time.time() - self._read) > SLOW_STORE_SECONDS:
                 content, self._read = self._store.read(), time.time()
@@ -207,7 +207,7 @@ class SignIn:
         if unsaved := self._unsaved:
             self._save(unsaved)
 
-    def renew(self, spend: Callable[[Tokens], RenewalOutcome]) -> Tokens | tuple[int, Document]:
+    def renew(self, spend: Callable[[Tokens], RenewalOutcome]) -> Tokens | tuple[int, SignInDocument]:
         """Good tokens, or the provider's refusal. `spend` has that method called. Raises OSError."""
         self.complete()
         if not self._is_due(before := self.tokens(fresh=True)):
@@ -228,7 +228,7 @@ class SignIn:
             time.sleep(0.1)
         return status, parse(answer) or {}
 
-    def spend(self, seen: Tokens, send: Send) -> RenewalOutcome:
+    def spend(self, seen: Tokens, send: SendRenewal) -> RenewalOutcome:
         """Asks the provider for new tokens, unless somebody has replaced those `seen`. Raises OSError."""
         layout, folder = self._layout, os.path.dirname(os.path.realpath(self._layout.file))
         for each in (folder, os.path.dirname(self.place.spare)):
@@ -251,7 +251,7 @@ class SignIn:
 
     def replace(self, tokens: Tokens) -> None:
         """For a store of pinfold's own. Raises OSError."""
-        document: Document = {"v": VERSION, self._layout.scope: tokens.scope}
+        document: SignInDocument = {"v": VERSION, self._layout.scope: tokens.scope}
         put_tokens(document, self._layout, tokens)
         with locked("flock", [os.path.dirname(self._layout.file)]):
             self._store.write(self._spell(document))
@@ -267,17 +267,17 @@ class SignIn:
         is_doubtful = not tokens.expires or tokens.access == self._refused
         return is_doubtful and abs(time.time() - self._renewed) > PAUSE_SECONDS
 
-    def _spell(self, document: Document) -> bytes:
+    def _spell(self, document: SignInDocument) -> bytes:
         spacing: Any = {"separators": (",", ":")} if self._store.is_slow else {"indent": 2}
         return json.dumps(document, **spacing).encode()
 
     def _save(self, unsaved: Unsaved) -> None:
         """Not if the user has signed in or out since."""
         layout = self._layout
-        with contextlib.ExitStack() as held:
+        with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):  # To write without the lock is the lesser harm.
-                held.enter_context(locked(layout.lock_kind, layout.write_locks))
-            held.enter_context(self._lock)
+                stack.enter_context(locked(layout.lock_kind, layout.write_locks))
+            stack.enter_context(self._lock)
             self._unsaved = unsaved
             document = json.loads(json.dumps(self.document(fresh=True)))
             if not document and self._is_there() and parse(self._store.read()) is None:

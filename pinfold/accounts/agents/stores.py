@@ -176,7 +176,7 @@ def _folder_lock(path: str, deadline: float) -> Iterator[None]:
 def locked(kind: str, paths: Sequence[str]) -> Iterator[None]:
     """Holds locks of the `kind` "folder" or "flock", taken in order. Raises OSError."""
     deadline = time.monotonic() + LOCK_SECONDS
-    with contextlib.ExitStack() as held:
+    with contextlib.ExitStack() as stack:
         for path in paths:
-            held.enter_context((_folder_lock if kind == "folder" else _flock)(path, deadline))
+            stack.enter_context((_folder_lock if kind == "folder" else _flock)(path, deadline))
         yield

@@ -124,8 +124,8 @@ def enforcement_lines(settings: Settings) -> Iterator[str]:
     name, why, notes = wall(settings).values()
     yield f"wall = {name or 'none, so a run would not start'}{why and f': {why}'}"
     yield from (f"  {note}" for note in notes)
-    for key, held in plan.describe(settings.limits, os.environ).items():
-        yield f"{key} = {held['limit']} ({held['source']}), enforced by {held['held_by']}: {held['covers']}"
+    for key, it in plan.describe(settings.limits, os.environ).items():
+        yield f"{key} = {it['limit']} ({it['source']}), enforced by {it['held_by']}: {it['covers']}"
 
 
 def lines(settings: Settings, without: Collection[str] = ()) -> Iterator[str]:
@@ -160,9 +160,11 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.seatbelt:
         print(seatbelt_profile(settings), end="")
     elif arguments.json:
-        held = {"wall": wall(settings), **plan.describe(settings.limits, os.environ)}
+        machine = {"wall": wall(settings), **plan.describe(settings.limits, os.environ)}
         print(
-            json.dumps({"v": VERSION, **summary(settings), **held, "rules": list(rules(settings))}, indent=1)
+            json.dumps(
+                {"v": VERSION, **summary(settings), **machine, "rules": list(rules(settings))}, indent=1
+            )
         )
     else:
         without = (BASELINE, "built-in") if sys.stdout.isatty() and not arguments.all else ()

@@ -11,7 +11,7 @@ from pinfold.policy.site import within
 _RESTRICTIONS = ("deny_read", "deny_write", "ask_read", "ask_write")
 
 
-class Access:
+class PresetReach:
     """A preset reaches past the baseline, which hides its agent's files, but not past a person's rule.
 
     `points` are the names in the private home at which the wall shows something of the host's.

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pinfold.home.agents.access import Access
+from pinfold.home.agents.access import PresetReach
 from pinfold.home.agents.listing import MOST_FILES, SeedFile, list_files
 from pinfold.home.memory import MAKER, Memory
 from pinfold.hostile import HostileFolder, read_real, stamp
@@ -55,7 +55,7 @@ class AgentFolders:
     def __init__(self, settings: Settings, store: str, points: Collection[str]) -> None:
         self._plan, self._workspace, self.store = settings.home, settings.workspace, store
         self.home = HostileFolder(self._plan.folder)
-        self.access = Access(settings.guard.files, settings.workspace, points)
+        self.access = PresetReach(settings.guard.files, settings.workspace, points)
         self._starts = (settings.workspace, self._plan.start)
         self._moves: dict[str, str] = {}
         self._users: dict[str, int] = {}

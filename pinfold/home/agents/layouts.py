@@ -11,7 +11,7 @@ from pinfold.hostile import HostileFolder
 from pinfold.policy.settings import project_name
 from pinfold.policy.site import within
 
-Record = dict[str, Any]
+TranscriptLine = dict[str, Any]
 _UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 
 
@@ -34,7 +34,7 @@ class SessionLayout:
         """The path for a new session, and the files that must be there with it."""
         return f"{top}/{key}", {}
 
-    def folder_of(self, key: str, record: Record) -> object:
+    def folder_of(self, key: str, record: TranscriptLine) -> object:
         """The session's working folder, if this record names it."""
         raise NotImplementedError
 
@@ -46,7 +46,7 @@ class SessionLayout:
         """Lines of the user's transcript, as the agent inside gets them."""
         return content
 
-    def returning(self, record: Record) -> Record | None:
+    def returning(self, record: TranscriptLine) -> TranscriptLine | None:
         """A record as it may come back: the conversation, without what would set a later session up."""
         return record
 
@@ -65,7 +65,7 @@ class ClaudeCode(SessionLayout):
                 if re.fullmatch(rf"{_UUID}\.jsonl", name):
                     yield f"{folder}/{name}", f"{top}/{folder}/{name}"
 
-    def folder_of(self, key: str, record: Record) -> object:
+    def folder_of(self, key: str, record: TranscriptLine) -> object:
         return record.get("cwd")
 
     def may_return(self, key: str, folder: str) -> bool:
@@ -73,7 +73,7 @@ class ClaudeCode(SessionLayout):
         start = f"{name}/" if len(name) <= longest else f"{name[:longest]}-"
         return key.startswith(start)
 
-    def returning(self, record: Record) -> Record | None:
+    def returning(self, record: TranscriptLine) -> TranscriptLine | None:
         if record.get("type") not in self._CONVERSATION:
             return None
         attachment = record.get("attachment")
@@ -122,7 +122,7 @@ class Codex(SessionLayout):
                 if name.startswith("rollout-") and name.endswith(".jsonl"):
                     yield f"{day[len(top) + 1 :]}/{name}", f"{day}/{name}"
 
-    def folder_of(self, key: str, record: Record) -> object:
+    def folder_of(self, key: str, record: TranscriptLine) -> object:
         payload = record.get("payload")
         return payload.get("cwd") if isinstance(payload, dict) and f"-{payload.get('id')}" in key else None
 
@@ -138,7 +138,7 @@ class Codex(SessionLayout):
             enter(it) if b'"permission_profile"' in it or b'"sandbox_policy"' in it else it for it in lines
         )
 
-    def returning(self, record: Record) -> Record | None:
+    def returning(self, record: TranscriptLine) -> TranscriptLine | None:
         payload = record.get("payload")
         # Codex's parser would take a list for a table too.
         if not isinstance(payload, dict) or not isinstance(payload.get("thread_settings", {}), dict):
@@ -184,10 +184,10 @@ class GeminiCli(SessionLayout):
         folder = f"{top}/{last}-{hashlib.sha256(mark).hexdigest()[:8]}"
         return f"{folder}/chats/{name}", {f"{folder}/.project_root": mark}
 
-    def folder_of(self, key: str, record: Record) -> object:
+    def folder_of(self, key: str, record: TranscriptLine) -> object:
         return os.path.dirname(key)
 
-    def returning(self, record: Record) -> Record | None:
+    def returning(self, record: TranscriptLine) -> TranscriptLine | None:
         # A resumed session adds `directories` to its workspace.
         tables = (record, record.get("$set"))
         for table in (it for it in tables if isinstance(it, dict)):
@@ -198,7 +198,7 @@ class GeminiCli(SessionLayout):
 LAYOUTS = {"claude-code": ClaudeCode, "codex": Codex, "gemini-cli": GeminiCli}
 
 
-def records(content: bytes) -> Iterator[Record]:
+def records(content: bytes) -> Iterator[TranscriptLine]:
     """The lines that are JSON objects."""
     for line in re.finditer(rb"[^\n]+", content):
         try:
@@ -209,5 +209,5 @@ def records(content: bytes) -> Iterator[Record]:
             yield record
 
 
-def spell(kept: Iterable[Record]) -> bytes:
+def spell(kept: Iterable[TranscriptLine]) -> bytes:
     return "".join(json.dumps(record, separators=(",", ":")) + "\n" for record in kept).encode()

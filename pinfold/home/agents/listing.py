@@ -5,7 +5,7 @@ import stat
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from pinfold.home.agents.access import Access
+from pinfold.home.agents.access import PresetReach
 from pinfold.policy.settings import AgentFiles
 from pinfold.policy.site import within
 
@@ -36,7 +36,7 @@ def _may_follow(seed: AgentFiles, name: str, target: str, above: tuple[str, ...]
     return len(above) <= top + 1 or target.endswith(name) or any(within(target, it) for it in above[top:])
 
 
-def list_files(seed: AgentFiles, access: Access, whole: bool) -> dict[str, SeedFile]:
+def list_files(seed: AgentFiles, access: PresetReach, whole: bool) -> dict[str, SeedFile]:
     """Each file by its path beneath the seed, which is empty or starts with a slash.
 
     Unless `whole`, a folder stands for its contents if it lies at the seed's `depth` or holds dependencies.

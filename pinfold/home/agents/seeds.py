@@ -13,7 +13,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from pinfold.home.agents import documents
-from pinfold.home.agents.access import Access
+from pinfold.home.agents.access import PresetReach
 from pinfold.home.agents.instructions import without_ours
 from pinfold.home.agents.listing import SeedFile
 from pinfold.home.masking import Credential
@@ -61,7 +61,7 @@ class Seeder:
         self,
         seed: AgentFiles,
         home: HostileFolder,
-        access: Access,
+        access: PresetReach,
         workspace: str,
         moves: Mapping[str, str],
         variables: Mapping[str, str],

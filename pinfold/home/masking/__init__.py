@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 
 from pinfold.home.masking.masker import Masker
 from pinfold.home.masking.results import (
-    Cause,
     Credential,
+    Flaw,
     MaskedFile,
     MaskedVariable,
     ReadError,
@@ -21,8 +21,8 @@ __all__ = [
     "FORMATS",
     "LARGEST_FILE",
     "LARGEST_JSON",
-    "Cause",
     "Credential",
+    "Flaw",
     "MaskedFile",
     "MaskedVariable",
     "Unreadable",
@@ -60,9 +60,9 @@ def mask_file(
     `secret_keys` are globs for further keys, with dots between their parts. `*` masks every value.
     """
     if len(content) > (LARGEST_JSON if format_name == "json" else LARGEST_FILE):
-        return Unreadable(Cause.TOO_LARGE)
+        return Unreadable(Flaw.TOO_LARGE)
     if b"\0" in content:
-        return Unreadable(Cause.NOT_TEXT)
+        return Unreadable(Flaw.NOT_TEXT)
     module, function = FORMATS[format_name]
     read: Callable[[str, Masker], str] = getattr(importlib.import_module(f"{__name__}.{module}"), function)
     text = content.decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n").replace("\r", "\n")
@@ -75,11 +75,11 @@ def mask_file(
     except ReadError as error:
         return error.unreadable
     except RecursionError:
-        return Unreadable(Cause.TOO_COMPLEX)
+        return Unreadable(Flaw.TOO_COMPLEX)
     except UnicodeEncodeError:
-        return Unreadable(Cause.NOT_TEXT)
+        return Unreadable(Flaw.NOT_TEXT)
     except (ValueError, OverflowError):  # An escape for no character, or a number too long to spell.
-        return Unreadable(Cause.SYNTAX)
+        return Unreadable(Flaw.SYNTAX)
     return MaskedFile(encoded, tuple(masker.credentials), tuple(masker.includes))
 
 

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 
 from egress.inspect.secrets import PUBLIC_PREFIXES
 from pinfold.home.masking import signs
-from pinfold.home.masking.results import Cause, Credential, Key, ReadError
+from pinfold.home.masking.results import Credential, Flaw, Key, ReadError
 from pinfold.log.redaction import USER_OPTIONS
 
 # A shorter secret is often a word, such as `postgres`. Masking its other uses would tell what it is.
@@ -105,7 +105,7 @@ class Masker:
         names = sorted(self._referred & self._shown)
         repeated = [value for value in list(values)[:MOST_SOUGHT] if value in copy]
         if len(values) > MOST_SOUGHT or max(len(names), len(repeated)) > MOST_REPEATED:
-            raise ReadError(cause=Cause.TOO_COMPLEX)
+            raise ReadError(flaw=Flaw.TOO_COMPLEX)
         return Masker(self._salt, [*self._secret_keys, *names], repeated) if repeated or names else None
 
     def decode(self, since: int, decoder: Callable[[str], str]) -> None:

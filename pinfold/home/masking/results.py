@@ -40,7 +40,7 @@ class MaskedVariable(NamedTuple):
     credentials: tuple[Credential, ...]
 
 
-class Cause(Enum):
+class Flaw(Enum):
     """Why a file cannot be masked. Each value completes a sentence that starts with the file's name."""
 
     TOO_LARGE = "is too large for a settings file"
@@ -52,18 +52,18 @@ class Cause(Enum):
 class Unreadable(NamedTuple):
     """A file that must be left out. `line` counts from 1, and is 0 where it is not known."""
 
-    cause: Cause
+    flaw: Flaw
     line: int = 0
 
     def __str__(self) -> str:
-        return self.cause.value + (f" in line {self.line}" if self.line else "")
+        return self.flaw.value + (f" in line {self.line}" if self.line else "")
 
 
 class ReadError(Exception):
     """How a reader gives up. It carries no text, since a parser's own message may quote a secret."""
 
-    def __init__(self, line: int = 0, cause: Cause = Cause.SYNTAX) -> None:
-        self.unreadable = Unreadable(cause, line)
+    def __init__(self, line: int = 0, flaw: Flaw = Flaw.SYNTAX) -> None:
+        self.unreadable = Unreadable(flaw, line)
 
     @classmethod
     def at(cls, text: str, position: int) -> "ReadError":

@@ -14,7 +14,7 @@ from ruamel.yaml.nodes import MappingNode, ScalarNode, SequenceNode
 
 from pinfold.home.masking.documents import mask_document
 from pinfold.home.masking.masker import Masker
-from pinfold.home.masking.results import Cause, ReadError
+from pinfold.home.masking.results import Flaw, ReadError
 
 # Aliases let a small file stand for a huge one.
 MOST_NODES = 50_000
@@ -29,7 +29,7 @@ class Scalar(str):
 
 def to_plain(node: Any, budget: Iterator[int]) -> Any:
     if next(budget, None) is None:
-        raise ReadError(cause=Cause.TOO_COMPLEX)
+        raise ReadError(flaw=Flaw.TOO_COMPLEX)
     if isinstance(node, SequenceNode):
         return [to_plain(item, budget) for item in node.value]
     if isinstance(node, MappingNode):

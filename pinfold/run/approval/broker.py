@@ -20,7 +20,7 @@ MOST_UNLISTED = 3
 # `pinfold approve` looks for questions four times a second.
 WATCHED_SECONDS = 1.5
 
-Done = Callable[[Answer], None]
+OnAnswer = Callable[[Answer], None]
 AnswerScope = tuple[object, ...]
 
 
@@ -41,7 +41,7 @@ class Waiting(NamedTuple):
     """An open question, the calls that wait for it with the time each began, and its time-out."""
 
     question: Question
-    waiters: list[tuple[Done, float]]
+    waiters: list[tuple[OnAnswer, float]]
     timer: threading.Timer
 
 
@@ -104,7 +104,7 @@ class Broker:
         self.notify: Callable[[Question, Callable[[], bool]], str | None] | None = None
         self.is_approving: Callable[[], bool] = lambda: False
         self._notifying = threading.Lock()
-        self._flood: list[tuple[Record, Done]] = []
+        self._flood: list[tuple[Record, OnAnswer]] = []
         self._refusal = "" if policy == "ask" else "policy"
         self._timeout = timeout
         self._save = save
@@ -117,7 +117,7 @@ class Broker:
         self._lock = threading.Lock()
         self._answering = threading.RLock()
 
-    def ask(self, record: Record, done: Done, diff: tuple[str, ...] = ()) -> None:
+    def ask(self, record: Record, done: OnAnswer, diff: tuple[str, ...] = ()) -> None:
         """Return at once. `done` is called exactly once, on any thread, perhaps before this returns."""
         key = (*exact_scope(record), record.operation)
         with self._lock:

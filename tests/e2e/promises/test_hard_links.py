@@ -1,4 +1,4 @@
-"""Files with several names: as outside if all are writable, else detached whole, or refused while open."""
+"""Files with several names: as outside if all are writable, else split whole, or refused while open."""
 
 import os
 

@@ -4,8 +4,9 @@ import subprocess
 
 import pytest
 
+from fsguard.programs import HostProgramReader
 from fsguard.rules.commands import CommandPolicy, parse_command_rule
-from fsguard.rules.launches import HostProgramReader, describe, judge
+from fsguard.rules.launches import describe, judge
 
 DENIED = ("sudo", "shutdown", "nc -l", "yum install", "perl -w")
 POLICY = CommandPolicy([parse_command_rule("deny", match, "test") for match in DENIED])

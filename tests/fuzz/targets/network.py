@@ -371,7 +371,9 @@ def lfs_batch_answer(data):
 def lfs_ticket(data):
     """Only a ticket that was issued is redeemed."""
     target, _, header = text(data).partition("\0")
-    assert tickets.Tickets(bool).redeem(tickets.Origin(True, "ok.test", 443), "GET", target, header) is None
+    assert (
+        tickets.Tickets(bool).redeem(tickets.WebOrigin(True, "ok.test", 443), "GET", target, header) is None
+    )
 
 
 @seeds(

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
-from pinfold.home.masking import FORMATS, LARGEST_FILE, Cause, Unreadable, mask_file, mask_variable
+from pinfold.home.masking import FORMATS, LARGEST_FILE, Flaw, Unreadable, mask_file, mask_variable
 from tests.pinfold.home.samples import RANDOM, SAMPLES
 
 STAND_IN = r"pinfold_stand_in_[0-9a-f]{32}"
@@ -191,27 +191,27 @@ ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" f
 @pytest.mark.parametrize(
     ("format_name", "content", "expected"),
     [
-        ("dotenv", b'A=1\nKEY="hush\nhush\n', (Cause.SYNTAX, 2)),
-        ("dotenv", b"A=1\n\nthe password is hush\n", (Cause.SYNTAX, 3)),
-        ("dotenv", b"KEY=hush\nhush==\n", (Cause.SYNTAX, 2)),
-        ("dotenv", "TOKEN=hush".encode("utf-16"), (Cause.NOT_TEXT, 0)),
-        ("dotenv", b"#" * (LARGEST_FILE + 1), (Cause.TOO_LARGE, 0)),
-        ("shell", b"a\nTOKEN='hush\n", (Cause.SYNTAX, 2)),
-        ("shell", b"cat <<END\nhush\n", (Cause.SYNTAX, 1)),
-        ("git-config", b"[a\ntoken = hush", (Cause.SYNTAX, 0)),
-        ("ini", b"password = hush", (Cause.SYNTAX, 1)),
-        ("ini", b"[a]\nhush", (Cause.SYNTAX, 2)),
-        ("json", b'{/*\n*/"token": hush}', (Cause.SYNTAX, 2)),
-        ("json", b"[" * 100_000, (Cause.TOO_COMPLEX, 0)),
-        ("maven", b"<a>\n<password>hush</a>", (Cause.SYNTAX, 2)),
-        ("maven", b'<!DOCTYPE a [<!ENTITY p "hush">]><a/>', (Cause.SYNTAX, 1)),
-        ("netrc", b"machine a password hush hush", (Cause.SYNTAX, 1)),
-        ("toml", b"a = 1\ntoken = hush", (Cause.SYNTAX, 2)),
-        ("yaml", b"a: 1\ntoken: hush: x", (Cause.SYNTAX, 2)),
-        ("yaml", ALIASES.encode(), (Cause.TOO_COMPLEX, 0)),
-        ("yaml", rb'a: "\U99999999"', (Cause.SYNTAX, 0)),
-        ("toml", b"a = 0x" + b"f" * 5000, (Cause.SYNTAX, 0)),
-        ("yarnrc", b"token hush hush", (Cause.SYNTAX, 1)),
+        ("dotenv", b'A=1\nKEY="hush\nhush\n', (Flaw.SYNTAX, 2)),
+        ("dotenv", b"A=1\n\nthe password is hush\n", (Flaw.SYNTAX, 3)),
+        ("dotenv", b"KEY=hush\nhush==\n", (Flaw.SYNTAX, 2)),
+        ("dotenv", "TOKEN=hush".encode("utf-16"), (Flaw.NOT_TEXT, 0)),
+        ("dotenv", b"#" * (LARGEST_FILE + 1), (Flaw.TOO_LARGE, 0)),
+        ("shell", b"a\nTOKEN='hush\n", (Flaw.SYNTAX, 2)),
+        ("shell", b"cat <<END\nhush\n", (Flaw.SYNTAX, 1)),
+        ("git-config", b"[a\ntoken = hush", (Flaw.SYNTAX, 0)),
+        ("ini", b"password = hush", (Flaw.SYNTAX, 1)),
+        ("ini", b"[a]\nhush", (Flaw.SYNTAX, 2)),
+        ("json", b'{/*\n*/"token": hush}', (Flaw.SYNTAX, 2)),
+        ("json", b"[" * 100_000, (Flaw.TOO_COMPLEX, 0)),
+        ("maven", b"<a>\n<password>hush</a>", (Flaw.SYNTAX, 2)),
+        ("maven", b'<!DOCTYPE a [<!ENTITY p "hush">]><a/>', (Flaw.SYNTAX, 1)),
+        ("netrc", b"machine a password hush hush", (Flaw.SYNTAX, 1)),
+        ("toml", b"a = 1\ntoken = hush", (Flaw.SYNTAX, 2)),
+        ("yaml", b"a: 1\ntoken: hush: x", (Flaw.SYNTAX, 2)),
+        ("yaml", ALIASES.encode(), (Flaw.TOO_COMPLEX, 0)),
+        ("yaml", rb'a: "\U99999999"', (Flaw.SYNTAX, 0)),
+        ("toml", b"a = 0x" + b"f" * 5000, (Flaw.SYNTAX, 0)),
+        ("yarnrc", b"token hush hush", (Flaw.SYNTAX, 1)),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -392,4 +392,4 @@ def test_no_number_of_credentials_lets_a_second_use_of_one_show():
         )
 
     assert "dummy" not in copy_of("dotenv", text(300))
-    assert mask_file("dotenv", text(2001).encode(), salt="") == (Cause.TOO_COMPLEX, 0)
+    assert mask_file("dotenv", text(2001).encode(), salt="") == (Flaw.TOO_COMPLEX, 0)

@@ -10,10 +10,9 @@ import fcntl
 import os
 import stat
 
-from fsguard.copying import copy_attributes
+from fsguard.copying import copy_attributes, take_lease
 from fsguard.events import Content
 from fsguard.journal import closing
-from fsguard.leases import take_lease
 from fsguard.linux.gate import holding, processes
 from fsguard.linux.gate.call import TrappedCall
 from fsguard.linux.gate.resolver import Place

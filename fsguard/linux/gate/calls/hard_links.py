@@ -3,7 +3,7 @@
 Rules judge names, and a change acts on an inode. So before a file with several names changes:
 
 - If all of its names are writable, nothing is done, and it changes under each, as outside.
-- If one is not, as in pnpm's store, the file is *detached*: its writable names move to a whole copy.
+- If one is not, as in pnpm's store, the file is *split*: its writable names move to a whole copy.
 - If somebody has it open, they would be left with the old file and lose their writes. The call is refused.
 
 No system call lists an inode's names, so the writable folders are searched for them. What a search has found
@@ -20,8 +20,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import NoReturn
 
-from fsguard.copying import copy_data
-from fsguard.leases import take_lease
+from fsguard.copying import copy_data, take_lease
 from fsguard.linux.gate.call import PATH_MAX, TrappedCall
 from fsguard.linux.gate.enforcer import Enforcer
 from fsguard.linux.gate.resolver import PathResolver, Place, identity, landing_name
@@ -43,7 +42,7 @@ _CLOCK_REALTIME_COARSE = 5
 _PACK = rb"/objects/pack/[^/]+\.pack\Z"
 
 _ELSEWHERE = "the file has another name (a hard link) that may not be written"
-_DETACHED = built_in("hard links", f"{_ELSEWHERE}, so this name now has a copy")._replace(action="allow")
+_SPLIT = built_in("hard links", f"{_ELSEWHERE}, so this name now has a copy")._replace(action="allow")
 _IN_USE = f"{_ELSEWHERE}, and a program has it open. Close it, and try again"
 _TOO_MANY = "the file has other names (hard links), and the writable folders are too large to search for them"
 _REMEDY = "To change this name alone, copy the file and rename the copy over it"
@@ -271,7 +270,7 @@ class HardLinks:
             if search.is_complete:
                 if keeps:
                     self._enforcer.journal.changing(call, place, names=names)
-                self._detach(call, place, names, content)
+                self._split(call, place, names, content)
                 return True
             if self._budget <= 0:
                 self._waiting[call] = since
@@ -314,7 +313,7 @@ class HardLinks:
         is_writable = changes.write_verdict(files, folder, is_folder=True).action == "allow"
         return is_writable or files.grant_beneath(folder) is not None
 
-    def _detach(self, call: TrappedCall, place: Place, paths: list[bytes], content: bool) -> None:
+    def _split(self, call: TrappedCall, place: Place, paths: list[bytes], content: bool) -> None:
         if content and not os.access(place.pin(), os.W_OK):
             fail(errno.EACCES)  # As outside, so this is no block.
         if call.name.startswith("utime") and re.search(_PACK, place.path):
@@ -339,7 +338,7 @@ class HardLinks:
         self._enforcer.journal.made(place)
         if len(nearby) > 1:
             self._hints[identity(place.existing())] = set(nearby)
-        self._enforcer.note(call, "write", place.path, _DETACHED)
+        self._enforcer.note(call, "write", place.path, _SPLIT)
 
     def _refuse(self, call: TrappedCall, place: Place, reason: str) -> NoReturn:
         self._enforcer.refuse(call, "write", place.path, built_in("hard links", reason))

@@ -105,7 +105,7 @@ class Names:
             verdict = self.check_new(call, place)
             self._check_link(call, place)
             policies = self._enforcer.spellings.policies_for(place.path)
-            if not all(changes.leads_to_a_twin(files, place.path, target) for files in policies):
+            if not all(changes.leads_to_a_like_sibling(files, place.path, target) for files in policies):
                 self._check_detour(call, place)
             self._vetted.takebacks.changing(call, place)
             os.symlink(target, place.name, dir_fd=place.descriptor)
@@ -279,7 +279,7 @@ class Names:
     def _check_detour(self, call: TrappedCall, place: Place) -> None:
         """Refuses a symbolic link or a moved folder at a name on the way to a protected one."""
         for files in self._enforcer.spellings.policies_for(place.path):
-            path = self._enforcer.holding.twin_of(files, place.path) or place.path
+            path = self._enforcer.holding.equivalent_of(files, place.path) or place.path
             if verdict := changes.detour_verdict(files, path, bool(self._folders.exempting(files, path))):
                 self._enforcer.refuse(call, "write", place.path, verdict)
 
