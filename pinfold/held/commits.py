@@ -20,6 +20,7 @@ from fsguard.events import Content
 from pinfold import places
 from pinfold.atomic import write_atomically
 from pinfold.held import refs
+from pinfold.held.confined import ConfinedGit
 from pinfold.held.objects import Commit, Objects, TreeEntry, name_of
 
 VERSION = 1
@@ -113,7 +114,7 @@ class History:
 class Ledger:
     """A run's use of the ledger of one git folder, with its submodules. It goes by the folder's inode."""
 
-    def __init__(self, environ: places.Environ, top: str, git: str | None) -> None:
+    def __init__(self, environ: places.Environ, top: str, git: ConfinedGit | None) -> None:
         self.top, self._git = top, git
         # Whether nothing of an earlier run's can have gone unentered.
         self.was_closed = False

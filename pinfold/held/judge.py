@@ -16,6 +16,7 @@ from pinfold.atomic import write_atomically
 from pinfold.errors import PinfoldError
 from pinfold.held import pushes, staged
 from pinfold.held.commits import History, Ledger
+from pinfold.held.confined import ConfinedGit
 from pinfold.held.guards import guard_of, would_be_held
 from pinfold.held.store import HeldStore, present
 from pinfold.policy.compile.git import find_repository
@@ -26,13 +27,15 @@ _UNREADABLE = (OSError, ValueError, PinfoldError)
 _STAGED = "it is staged, so your next commit would carry it. `git restore --staged` takes it out"
 
 
-def find_git(files: FilePolicy, environ: places.Environ) -> str | None:
+def find_git(files: FilePolicy, environ: places.Environ) -> ConfinedGit | None:
     """The first on PATH that no run could have put there."""
     for folder in (*environ.get("PATH", "").split(":"), "/usr/bin"):
         if os.path.isabs(folder) and (found := shutil.which("git", path=folder)):
             ways = (os.path.join(os.path.realpath(folder), "git"), os.path.realpath(found))
             if all(files.decide("write", os.fsencode(it)).action == "deny" for it in ways):
-                return ways[1]
+                return ConfinedGit(
+                    ways[1], lambda it: files.decide("read", os.fsencode(it)).action == "allow"
+                )
     return None
 
 

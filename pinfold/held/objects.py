@@ -1,8 +1,6 @@
 """Reads git's objects from a folder that a sandbox can write.
 
-Git unpacks them, in an empty repository of ours that borrows only that folder. So it sees none of the
-workspace's config, refs, grafts or replacements, has no remote to fetch from, and starts no program. Each
-object is then checked against its name, so a forged file reads as a missing one.
+A confined git unpacks them. Each is then checked against its name, so a forged file reads as a missing one.
 """
 
 import contextlib
@@ -11,17 +9,15 @@ import os
 import re
 import stat
 import subprocess
-import threading
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from fsguard.events import Content
-from pinfold import places
-from pinfold.atomic import write_atomically
+from pinfold.held.confined import SECONDS, ConfinedGit, empty_repository
 from pinfold.held.store import LARGEST
+from pinfold.policy.compile.git import config_values
 
 _LARGEST = 16 << 20
-_SECONDS = 20
 _FORMATS = {40: "sha1", 64: "sha256"}
 _DEEPEST_TAG = 8
 
@@ -43,21 +39,32 @@ def name_of(kind: bytes, data: bytes, like: str) -> str:
     return hashlib.new(_FORMATS[len(like)], b"%s %d\0%s" % (kind, len(data), data)).hexdigest()
 
 
-def surroundings(scratch: str, objects: str, algorithm: str) -> tuple[str, dict[str, str]]:
-    """An empty repository, and the environment in which git takes only this folder of objects for it."""
-    folder = os.path.join(scratch, algorithm)
-    places.make_private(f"{folder}/refs")
-    config = f"[core]\nrepositoryformatversion = 1\nbare = true\n[extensions]\nobjectformat = {algorithm}\n"
-    for name, text in (("config", config), ("HEAD", "ref: refs/heads/none\n")):
-        write_atomically(f"{folder}/{name}", text.encode(), sync=False)  # Another run may be reading it.
-    limits = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_ALLOC_LIMIT": "256m"}
-    return folder, {"GIT_DIR": folder, "GIT_OBJECT_DIRECTORY": objects, **limits}
+def hash_of(folder: str) -> str:
+    """The hash by which a repository names its objects, given its git folder. The last setting counts."""
+    named = dict(config_values(f"{folder}/config", b"objectformat")).get(b"extensions.objectformat")
+    return "sha256" if named == "sha256" else "sha1"
+
+
+def ask(reader: "subprocess.Popen[bytes]", name: str) -> tuple[bytes, int] | None:
+    """Has `git cat-file --batch` send an object. Gives its type and size, or None if it is missing.
+
+    Raises OSError or ValueError.
+    """
+    assert reader.stdin and reader.stdout
+    os.write(reader.stdin.fileno(), name.encode() + b"\n")
+    if (head := reader.stdout.readline(256)).endswith(b" missing\n"):
+        return None
+    if not (found := re.fullmatch(rb"\w+ (\w+) (\d+)\n", head)):
+        raise ValueError("git has failed")
+    return found[1], int(found[2])
 
 
 class Objects:
     """Whatever cannot be read in time, or is not what its name says, is None."""
 
-    def __init__(self, git: str | None, scratch: str, folder: str, cleanup: contextlib.ExitStack) -> None:
+    def __init__(
+        self, git: ConfinedGit | None, scratch: str, folder: str, cleanup: contextlib.ExitStack
+    ) -> None:
         self._git, self._scratch, self._folder, self._cleanup = git, scratch, folder, cleanup
         self._readers: dict[int, subprocess.Popen[bytes]] = {}
         self._commits: dict[str, Commit | None] = {}
@@ -105,21 +112,19 @@ class Objects:
             return b"", b""
         try:
             reader = self._readers.get(len(name)) or self._start(len(name))
-            assert reader.stdin and reader.stdout
-            os.write(reader.stdin.fileno(), name.encode() + b"\n")
-            head = reader.stdout.readline(256).split()
-            if head[1] == b"missing":
+            assert reader.stdout
+            if not (head := ask(reader, name)):
                 return b"", b""
-            if int(head[2]) > _LARGEST:
+            if head[1] > _LARGEST:
                 raise ValueError
-            data = reader.stdout.read(int(head[2]) + 1)[:-1]
-        except (OSError, ValueError, IndexError):
+            kind, data = head[0], reader.stdout.read(head[1] + 1)[:-1]
+        except (OSError, ValueError):
             self.has_failed = True
             return b"", b""
-        if name_of(head[1], data, name) != name:
+        if name_of(kind, data, name) != name:
             self.gaps += 1
             return b"", b""
-        return head[1], data
+        return kind, data
 
     def _read_commit(self, name: str) -> Commit | None:
         for _ in range(_DEEPEST_TAG):
@@ -139,22 +144,7 @@ class Objects:
 
     def _start(self, length: int) -> "subprocess.Popen[bytes]":
         assert self._git
-        repository, variables = surroundings(self._scratch, self._folder, _FORMATS[length])
-        pipe, command = subprocess.PIPE, [self._git, "cat-file", "--batch"]
-        reader = self._readers[length] = self._cleanup.enter_context(
-            subprocess.Popen(
-                command,
-                stdin=pipe,
-                stdout=pipe,
-                stderr=subprocess.DEVNULL,
-                cwd=repository,
-                env=variables,
-                process_group=0,
-            )
-        )
-        timer = threading.Timer(_SECONDS, reader.kill)
-        timer.daemon = True
-        timer.start()
-        self._cleanup.callback(reader.kill)
-        self._cleanup.callback(timer.cancel)
-        return reader
+        repository = empty_repository(self._scratch, _FORMATS[length])
+        started = self._git.started(["cat-file", "--batch"], repository, self._folder, SECONDS)
+        self._readers[length] = self._cleanup.enter_context(started)
+        return self._readers[length]

@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
+import hashlib
 import os
 import stat
 from collections.abc import Iterator
 
 from pinfold.held import index, refs
-from pinfold.held.objects import Objects, TreeEntry
+from pinfold.held.objects import Objects, TreeEntry, hash_of
 from pinfold.policy.compile.git import config_values, pointer
 
 _MOST_EXPANDED = 1_000_000
@@ -50,8 +51,7 @@ class Index:
 
     @functools.cached_property
     def _hash_size(self) -> int:
-        formats = config_values(f"{self.common}/config", b"objectformat")
-        return 32 if any(value == "sha256" for _, value in formats) else 20
+        return hashlib.new(hash_of(self.common)).digest_size
 
     @functools.cached_property
     def _entries(self) -> set[index.IndexEntry]:

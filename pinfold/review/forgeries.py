@@ -7,32 +7,51 @@ import contextlib
 import hashlib
 import os
 import re
-import subprocess
+import tempfile
 import time
-import zlib
 from collections.abc import Iterator, Sequence
+from typing import IO
 
 from pinfold import places
-from pinfold.held.objects import surroundings
-from pinfold.policy.compile.git import config_values
+from pinfold.held.confined import SECONDS, ConfinedGit, empty_repository
+from pinfold.held.objects import ask, hash_of
 from pinfold.undo.entries import Change
 
-_SECONDS, _CHUNK = 20, 1 << 20
+_CHUNK = 1 << 20
 _AMONG_OBJECTS = re.compile(r"(?s)(.*?\.git(?:/modules/.+?)?)/(objects(?:/.*)?|refs/replace/.*)")
 _LOOSE = re.compile(r"objects/([0-9a-f]{2})/([0-9a-f]{38,62})")
 # These have git take one object for another, or look for objects elsewhere.
 _DETOURS = ("refs/replace/", "objects/info/alternates")
 
 
-def _name_of_loose(path: str, algorithm: str, deadline: float) -> str:
-    digest, inflater = hashlib.new(algorithm), zlib.decompressobj()
-    with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-        while not inflater.eof and time.monotonic() < deadline:
-            data = inflater.unconsumed_tail or file.read(_CHUNK) or b""
-            digest.update(part := inflater.decompress(data, _CHUNK))
-            if not (data or part):
-                break
-    return digest.hexdigest()
+def _name_of_next(stream: IO[bytes], kind: bytes, size: int, algorithm: str) -> str:
+    digest = hashlib.new(algorithm, b"%s %d\0" % (kind, size))
+    while part := stream.read(min(size, _CHUNK)):
+        digest.update(part)
+        size -= len(part)
+    return digest.hexdigest() if stream.read(1) == b"\n" else ""
+
+
+def _are_sound(names: list[str], objects: str, git: ConfinedGit, repository: str, deadline: float) -> bool:
+    """Whether these loose objects are what their names say. Git is shown no pack, which it would prefer.
+
+    Git sends all that a file holds, whatever size it claims. So that one file cannot answer for the next,
+    each is asked for in turn, and nothing may follow the last.
+    """
+    with tempfile.TemporaryDirectory(dir=repository) as view:
+        for start in {it[:2] for it in names}:
+            os.symlink(f"{objects}/{start}", f"{view}/{start}")
+        seconds, algorithm = deadline - time.monotonic(), os.path.basename(repository)
+        with git.started(["cat-file", "--batch"], repository, objects, seconds, view) as reader:
+            assert reader.stdin and reader.stdout
+            for name in names:
+                if head := ask(reader, name):
+                    if _name_of_next(reader.stdout, *head, algorithm) != name:
+                        return False
+                elif os.path.lexists(f"{objects}/{name[:2]}/{name[2:]}"):  # Or a `git gc` has packed it.
+                    return False
+            reader.stdin.close()
+            return not reader.stdout.read(1) and reader.wait() == 0
 
 
 def _check_for(folder: str, name: str) -> tuple[str, ...]:
@@ -50,44 +69,32 @@ def _check_for(folder: str, name: str) -> tuple[str, ...]:
 
 
 def _is_sound(
-    folder: str, changes: dict[str, Change], git: str | None, scratch: str, deadline: float
+    folder: str, changes: dict[str, Change], git: ConfinedGit | None, scratch: str, deadline: float
 ) -> bool:
-    is_sha256 = any(value == "sha256" for _, value in config_values(f"{folder}/config", b"objectformat"))
-    algorithm = "sha256" if is_sha256 else "sha1"
-    for name, (path, _, now) in changes.items():
-        if not (now and now.is_file) or name.startswith(_DETOURS):
-            return False
-        with contextlib.suppress(FileNotFoundError):  # A `git gc` outside has packed it.
-            loose = _LOOSE.fullmatch(name)
-            if loose and _name_of_loose(path, algorithm, deadline) != loose[1] + loose[2]:
+    if any(not (it.now and it.now.is_file) or name.startswith(_DETOURS) for name, it in changes.items()):
+        return False
+    loose = [it[1] + it[2] for it in map(_LOOSE.fullmatch, changes) if it]
+    checks = {_check_for(folder, name) for name in changes} - {()}
+    if not (git and (loose or checks)):
+        return not (loose or checks)
+    repository, objects = empty_repository(scratch, hash_of(folder)), f"{folder}/objects"
+    for words in checks:
+        with git.started(words, repository, objects, deadline - time.monotonic()) as check:
+            if check.wait():
                 return False
-    for words in {_check_for(folder, name) for name in changes} - {()}:
-        repository, variables = surroundings(scratch, f"{folder}/objects", algorithm)
-        if not git:
-            return False
-        subprocess.run(
-            [git, *words],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            cwd=repository,
-            env=variables,
-            timeout=deadline - time.monotonic(),
-            check=True,
-        )
-    return True
+    return not loose or _are_sound(loose, objects, git, repository, deadline)
 
 
-def in_doubt(changes: Sequence[Change], git: str | None, environ: places.Environ) -> Iterator[str]:
+def in_doubt(changes: Sequence[Change], git: ConfinedGit | None, environ: places.Environ) -> Iterator[str]:
     """The git folders whose new objects are forged, or were not verified in time. Not those of new clones."""
     by_folder: dict[str, dict[str, Change]] = {}
-    made, deadline = {it.path for it in changes if not it.then}, time.monotonic() + _SECONDS
+    made, deadline = {it.path for it in changes if not it.then}, time.monotonic() + SECONDS
     for it in changes:
         found = it.now and not it.now.is_folder and _AMONG_OBJECTS.fullmatch(it.path)
         if found and found[1] not in made:
             by_folder.setdefault(found[1], {})[found[2]] = it
     for folder, inner in by_folder.items():
-        with contextlib.suppress(OSError, zlib.error, subprocess.SubprocessError):
+        with contextlib.suppress(OSError, ValueError):
             if _is_sound(folder, inner, git, places.make_private(places.commits_folder(environ)), deadline):
                 continue
         yield folder

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from fsguard.events import Content
 from pinfold.errors import PinfoldError
 from pinfold.held import refs
+from pinfold.held.confined import ConfinedGit
 from pinfold.held.objects import Objects, TreeEntry, name_of
 from pinfold.held.staged import Index
 from pinfold.held.store import present
@@ -91,7 +92,7 @@ class Follower:
     def __init__(
         self,
         repository: Repository,
-        git: str | None,
+        git: ConfinedGit | None,
         is_protected: Callable[[str], bool],
         may_read: Callable[[str], bool],
         put: Callable[[str, Content | None, Content | None], bool],

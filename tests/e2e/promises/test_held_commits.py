@@ -85,3 +85,18 @@ def test_what_cannot_be_read_of_an_index_or_a_commit_is_named(box):
     assert f"committed in {box.path('fifo/.git')}, {box.path('long/.git')} could be checked" in said
     assert "objects in .git are forged" in said and "checkout: what could not be read of forged\n" in said
     assert list(held(box)) == ["away/.claude/skills/vendor/SKILL.md"]
+
+
+@pytest.mark.machines("plain", "docker", "linux-5.15")
+def test_commits_that_a_clone_borrows_are_the_users(box):
+    outside(
+        box,
+        f"""
+        git switch -qc other; echo theirs >{TASKS}; git commit -qam One; git switch -q main
+        git clone -q --bare . ~/library; rm -rf .git/objects/??
+        echo ~/library/objects >.git/objects/info/alternates
+        """,
+    )
+    work = f"git switch -q other; cat {TASKS}; seq 9 >a; git add a; git commit -qm A; git gc -q"
+    result = box.run("sh", "-ec", f"{work}; git commit -q --allow-empty -m Loose")
+    assert result.ok() == "theirs\n" and "forged" not in result.stderr and "could" not in result.stderr

@@ -9,6 +9,7 @@ import pytest
 
 from fsguard.events import Content
 from pinfold.held.commits import Ledger
+from pinfold.held.confined import ConfinedGit
 
 
 @pytest.fixture(params=["sha1", "sha256"])
@@ -27,7 +28,7 @@ def repository(request, tmp_path, need):
             return self.git("rev-parse", "HEAD")
 
         def run(self):
-            ledger = Ledger({"HOME": str(tmp_path)}, str(self.folder), need("git"))
+            ledger = Ledger({"HOME": str(tmp_path)}, str(self.folder), ConfinedGit(need("git"), bool))
             ledger.begin(is_untouched=True)
             return ledger
 

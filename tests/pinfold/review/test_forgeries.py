@@ -2,14 +2,54 @@
 
 import os
 import subprocess
+import zlib
 
 import pytest
 
+from pinfold.held.confined import ConfinedGit
 from pinfold.review import forgeries
 from pinfold.undo.entries import Change, FileState
 
 SWAP = "l() { echo .git/objects/$(git rev-parse $1 | sed 's,..,&/,'); }; cp -f $(l :b) $(l :a)"
 DAMAGE = "for it in %s; do chmod +w $it; printf xxxx | dd of=$it bs=1 seek=%d conv=notrunc status=none; done"
+
+
+@pytest.fixture(params=["sha1", "sha256"])
+def shell(request, tmp_path, need):
+    need("git")
+    (tmp_path / ".gitconfig").write_text("[user]\nname = Tester\nemail = tester@ok.test\n")
+
+    def run(script):
+        environ = {"HOME": str(tmp_path), "PATH": os.environ["PATH"]}
+        return subprocess.check_output(["sh", "-ec", script], cwd=tmp_path, env=environ, text=True)
+
+    run(f"git init -q --object-format={request.param}; echo a >a; echo b >b; git add a b; git commit -qm A")
+    return run
+
+
+@pytest.fixture
+def passes(tmp_path, need):
+    """Whether nothing is in doubt after a run that has added these files, or all in the git folder."""
+
+    def check(*paths, meanwhile=lambda: None):
+        paths = paths or (tmp_path / ".git").rglob("*")
+        changes = [Change(str(it), None, FileState(it.lstat().st_mode)) for it in paths]
+        meanwhile()
+        found = list(forgeries.in_doubt(changes, ConfinedGit(need("git"), bool), {"HOME": str(tmp_path)}))
+        assert found in ([], [f"{tmp_path}/.git"])
+        return not found
+
+    return check
+
+
+def loose(tmp_path, shell, *paths):
+    names = (shell(f"git rev-parse :{it}").strip() for it in paths)
+    return [tmp_path / ".git/objects" / it[:2] / it[2:] for it in names]
+
+
+def rewrite(path, data):
+    path.unlink()
+    path.write_bytes(zlib.compress(data))
 
 
 @pytest.mark.parametrize(
@@ -18,6 +58,9 @@ DAMAGE = "for it in %s; do chmod +w $it; printf xxxx | dd of=$it bs=1 seek=%d co
         ("head -c 3000000 /dev/zero >c; git add c; git commit -qm C", True),
         ("git gc -q; git multi-pack-index write", True),
         (SWAP, False),
+        ("git repack -qa; " + SWAP, False),
+        (DAMAGE % (".git/objects/??/*", 0), False),
+        (DAMAGE % (".git/objects/??/*", 12), False),
         ("git gc -q; " + DAMAGE % (".git/objects/pack/*.idx", 1040), False),
         ("git gc -q; " + DAMAGE % (".git/objects/info/commit-graph", 1115), False),
         ("git replace :a :b", False),
@@ -25,10 +68,32 @@ DAMAGE = "for it in %s; do chmod +w $it; printf xxxx | dd of=$it bs=1 seek=%d co
         ("mv .git/objects other; ln -s ../other .git/objects", False),
     ],
 )
-def test_what_a_run_has_left_among_the_objects(tmp_path, need, script, is_sound):
-    git, environ = need("git"), {"HOME": str(tmp_path), "PATH": os.environ["PATH"]}
-    (tmp_path / ".gitconfig").write_text("[user]\nname = Tester\nemail = tester@ok.test\n")
-    start = "git init -q; echo a >a; echo b >b; git add a b; git commit -qm A; "
-    subprocess.run(["sh", "-ec", start + script], cwd=tmp_path, env=environ, check=True)
-    changes = [Change(str(it), None, FileState(it.lstat().st_mode)) for it in (tmp_path / ".git").rglob("*")]
-    assert list(forgeries.in_doubt(changes, str(git), environ)) == [f"{tmp_path}/.git"] * (not is_sound)
+def test_what_a_run_has_left_among_the_objects(shell, passes, script, is_sound):
+    shell(script)
+    assert passes() == is_sound
+
+
+def test_only_the_runs_objects_are_read_and_they_may_have_been_packed_since(tmp_path, shell, passes):
+    shell("echo c >c; git add c; git commit -qm C")
+    older, added = loose(tmp_path, shell, "a", "c")
+    sound = zlib.decompress(older.read_bytes())
+    rewrite(older, b"blob 2\0x\n")
+    assert passes(added) and not passes(added, older)
+    rewrite(older, sound)
+    assert passes(added, meanwhile=lambda: shell("git gc -q")) and not added.exists()
+
+
+def test_one_object_cannot_answer_for_the_next(tmp_path, shell, passes):
+    shell("seq 100 >a; git add a")
+    first, second = loose(tmp_path, shell, "a", "b")
+    assert passes(first, second)
+    answer = f"\n{second.parent.name}{second.name} blob 2\nb\n".encode()
+    rewrite(first, zlib.decompress(first.read_bytes()) + answer)
+    rewrite(second, b"blob 2\0x\n")
+    assert not passes(first, second)
+
+
+@pytest.mark.parametrize("shell", ["sha1"], indirect=True)
+def test_a_blob_may_be_larger_than_git_may_allocate(tmp_path, shell, passes):
+    shell("truncate -s 260M c; git add c")
+    assert passes(*loose(tmp_path, shell, "c"))

@@ -3,6 +3,7 @@ import subprocess
 
 import pytest
 
+from pinfold.held.confined import ConfinedGit
 from pinfold.policy.compile.git import find_repository
 from pinfold.run import checkouts
 
@@ -19,7 +20,7 @@ def follow(tmp_path, need):
         put = []
         follower = checkouts.Follower(
             find_repository(str(tmp_path)),
-            need("git"),
+            ConfinedGit(need("git"), bool),
             lambda _: True,
             lambda path: not path.endswith("closed"),
             lambda path, _, new: not put.append((os.path.basename(path), new and new.data)),

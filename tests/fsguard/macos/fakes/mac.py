@@ -103,4 +103,7 @@ class Mac:
             "from types import SimpleNamespace",
             "private.sys = relay.sys = SimpleNamespace(**vars(sys) | {'platform': 'darwin'})",
             f"seatbelt.SYSTEM, filesystem.PRIVATE, walls._platform = {self.system!r}, (), lambda: 'darwin'",
+            "from fsguard.macos import confinement",
+            "from pinfold.held import confined",
+            "confinement.SYSTEM, confined.sys = seatbelt.SYSTEM, relay.sys",
         )

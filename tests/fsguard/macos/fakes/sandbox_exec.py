@@ -16,10 +16,19 @@ def leave(status, complaint):
     sys.exit(status)
 
 
+def start_parser(folder, profile, command):
+    """A profile that is given as an argument is not a run's, and leaves no record."""
+    if (folder / "enforcing").exists():
+        kernel.confine(profile, folder / "system.log")
+    os.execv(command[0], command)
+
+
 def main(folder):
     folder = Path(folder)
     end = sys.argv.index("--")
     (flag, source, *parameters), command = sys.argv[1:end], sys.argv[end + 1 :]
+    if flag == "-p":
+        start_parser(folder, Profile(source), command)
     assert flag == "-f" and all(re.fullmatch(r"-D\w+=.*", it) for it in parameters)
     is_watched = parameters and (folder / "events").exists()
     if is_watched:
