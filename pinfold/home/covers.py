@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 
 from fsguard.rules.policy import Cover, drafted
+from pinfold.errors import PinfoldError
 from pinfold.escape import printable
 from pinfold.home import dotenv
 from pinfold.home.copies import Masked, mask
@@ -40,6 +41,9 @@ class Covers:
         self._record = Memory(settings.home.folder, settings.home.dotenv_record)
         self._known = self._record.section("dotenv")
         self._known.setdefault("paths", {})
+        if "root" not in self._known:  # Before a workspace's first run, the index is the user's own.
+            self._known["presumed"] = self._record.is_lost
+        self._recorded = dotenv.untracked(self._known)
         self._paths: set[str] = set()
         self._current: tuple[Cover, ...] = ()
         self._is_watching = False
@@ -49,10 +53,25 @@ class Covers:
         if self._root:
             self._paths = dotenv.find_at_launch(self._root, self._known)
 
-    def save(self) -> None:
+    def save(self, must: bool = False) -> None:
+        """A record that lacks an untracked file is marked as lost, lest a later run take that for tracked.
+
+        If it `must`, it raises PinfoldError where not even that can be done.
+        """
         self._memory.save()
-        if self._root:
-            self._record.save()
+        untracked = dotenv.untracked(self._known)
+        if self._root and self._record.save():
+            self._recorded = untracked
+        elif missing := untracked - self._recorded:
+            try:
+                self._record.mark_lost()
+            except OSError as error:
+                if must:
+                    name = printable(os.path.relpath(min(missing)))
+                    raise PinfoldError(
+                        f"pinfold cannot record that {name} is untracked, so a later run could show it "
+                        f"unmasked: {error.filename}: {error.strerror}."
+                    ) from None
 
     def untracked(self) -> list[str]:
         """The masked `.env` files, relative to the project's root."""

@@ -95,7 +95,16 @@ def find_at_launch(root: str, known: dict[str, Any]) -> set[str]:
         paths |= {target} if is_projects and _EXAMPLES.isdisjoint(_words(target)) else set()
     known["root"] = root
     remember(paths, known)
+    if "presumed" in known:
+        for path in paths:
+            is_private(path, root, known)
+        del known["presumed"]
     return paths
+
+
+def untracked(known: dict[str, Any]) -> set[str]:
+    """The files that have been seen untracked."""
+    return {path for path, it in known["paths"].items() if it and it["untracked"]}
 
 
 def may_exist(path: str) -> bool:
@@ -117,7 +126,8 @@ def is_private(path: str, root: str, known: dict[str, Any]) -> bool:
     """Whether this is a file, and not one that git tracks.
 
     The sandbox can add a name to git's index. So a file that was once seen untracked counts as tracked only
-    when the index has its very content, which the sandbox cannot know.
+    when the index has its very content, which the sandbox cannot know. A file that is new to `known` needs
+    that content once. Where no file is known yet, `presumed` says instead whether they were seen untracked.
     """
     try:
         kind = stat.S_IFMT(os.lstat(path).st_mode)
@@ -134,7 +144,7 @@ def is_private(path: str, root: str, known: dict[str, Any]) -> bool:
     stamps, was = [stamp(path), stamp(index)], known["paths"].get(path)
     if not was or was["stamps"] != stamps:
         has_name, has_content = _look_up(index, os.path.relpath(path, checkout), path)
-        was_untracked = not has_name or bool(was and was["untracked"])
+        was_untracked = not has_name or (was["untracked"] if was else known.get("presumed", not has_content))
         was = {"stamps": stamps, "untracked": was_untracked, "private": was_untracked and not has_content}
         known["paths"][path] = was
     return bool(was["private"])

@@ -89,7 +89,7 @@ class RunHome:
             except OSError as error:
                 self.notes.append(f"the agent cannot be told that it is in pinfold: {error.strerror}.")
         self.notes += self._covers.notes()
-        self._covers.save()
+        self._covers.save(must=True)
         return variables
 
     def withheld(self) -> list[str]:

@@ -15,7 +15,8 @@ MAKER = str(os.stat(os.path.join(os.path.dirname(__file__), "masking", "signs.py
 class Memory:
     """A JSON file that no sandbox reaches. It lies beside the private home, unless `name` is a full path.
 
-    Each part of a launch has a `section` of its own, and changes that dictionary in place.
+    Each part of a launch has a `section` of its own, and changes that dictionary in place. It `is_lost` if
+    there is a file, and that cannot be read.
     """
 
     def __init__(self, private_home: str, name: str = "memory.json") -> None:
@@ -26,6 +27,7 @@ class Memory:
             self._saved = file.read()
             stored = json.loads(self._saved)
             self._sections = stored if stored.get("v") == VERSION else {}
+        self.is_lost = not self._sections and os.path.lexists(path)
         if self._sections.get("by") != MAKER:
             self._sections.pop("masked", None)
         self._sections |= {"v": VERSION, "by": MAKER}
@@ -34,12 +36,20 @@ class Memory:
         found: dict[str, Any] = self._sections.setdefault(name, {})
         return found
 
-    def save(self) -> None:
+    def save(self) -> bool:
+        """Whether the file now has it all."""
         if (text := json.dumps(self._sections)) == self._saved:
-            return
+            return True
         from pinfold.atomic import write_atomically
 
         with contextlib.suppress(OSError):
             places.make_private(os.path.dirname(self._path))
             write_atomically(self._path, text.encode(), sync=False)
             self._saved = text
+        return self._saved == text
+
+    def mark_lost(self) -> None:
+        """Leaves the file empty, which takes no room on the disk. Raises OSError."""
+        self._saved = ""
+        places.make_private(os.path.dirname(self._path))
+        os.close(os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))

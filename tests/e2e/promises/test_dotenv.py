@@ -128,3 +128,65 @@ def test_drafts_read_as_empty_and_git_refuses_a_masked_copy(lived_in, need):
     wait_for(lambda: DUMMY not in reads(".env") + reads(".env.swo") + reads(".env~"))
     shell.process.send_signal(signal.SIGCONT)
     assert shell.run("head -n 1 .env") == (0, "NEW=1\n") and "is closed" not in shell.end()
+
+
+def plant(name):
+    """Puts the name in git's index, with the content of another file."""
+    return f"git update-index --add --cacheinfo 100644,$(git rev-parse :example),{name}"
+
+
+@pytest.fixture
+def project(lived_in, need):
+    lived_in.write("example", "TOKEN=\n")
+    lived_in.write("tracked/.env", "TOKEN=\n")
+    need("git")
+    lived_in.native("sh", "-ec", "git init -q; git add -A").ok()
+    return lived_in
+
+
+@pytest.mark.promise(3)
+@pytest.mark.once
+@pytest.mark.parametrize(("value", "mode"), [("", 0o600), (DUMMY, 0o400)])
+def test_a_file_stays_masked_though_the_record_of_it_could_not_be_written(project, value, mode):
+    """With mode 600 the record can still be emptied, as on a full disk. That file is the example's copy."""
+    box, shell = project, Conversation(project)
+    assert shell.run("true")[0] == 0
+    (record,) = box.path("~/.local/state/pinfold/dotenv").iterdir()
+    record.chmod(mode)
+    record.parent.chmod(0o500)
+    box.write(".env", f"TOKEN={value}\n")
+    wait_for(lambda: "stand_in" in shell.run("cat .env")[1] if value else not record.stat().st_size)
+    assert shell.run(plant(".env")) == (0, "")
+    shell.end()
+    record.parent.chmod(0o700)
+    assert box.run("cat", "tracked/.env").ok() == "TOKEN=\n"
+    box.write(".env", f"TOKEN={DUMMY}\n")
+    assert "stand_in" in box.run("cat", ".env").ok()
+
+
+@pytest.mark.promise(3)
+@pytest.mark.once
+def test_a_run_does_not_start_if_nothing_can_be_recorded_of_an_untracked_file(project):
+    box = project
+    folder = box.mkdir("~/.local/state/pinfold/dotenv")
+    folder.chmod(0o500)
+    assert box.run("cat", "tracked/.env").ok() == "TOKEN=\n"
+    box.write(".env", f"TOKEN={DUMMY}\n")
+    refused = box.shell(plant(".env"))
+    assert refused.returncode == 125 and "cannot record that .env is untracked" in refused.stderr
+    folder.chmod(0o700)
+    assert "stand_in" in box.run("cat", ".env").ok()
+
+
+@pytest.mark.promise(3)
+@pytest.mark.once
+def test_a_name_in_the_index_counts_only_at_the_first_launch(project):
+    box = project
+    box.write("tracked/.env", "TOKEN=edited-for-tests # kept\n")
+    assert "masked" not in box.quickly("check", "read", "tracked/.env").stdout
+    box.shell(plant(".env")).ok()
+    box.write(".env", f"TOKEN={DUMMY}\n")
+    box.write(".env.test", "TOKEN=\n")
+    box.native("git", "add", ".env.test").ok()
+    result = box.shell("echo A=1 >>.env.test && cat tracked/.env .env")
+    assert "# kept" in result.ok() and "stand_in" in result.stdout and DUMMY not in result.stdout
