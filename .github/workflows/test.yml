@@ -27,6 +27,10 @@ jobs:
         with:
           node-version: "22"
           check-latest: true
+      - uses: mamba-org/setup-micromamba@v2
+        if: runner.os == 'Linux'
+        with:
+          init-shell: none
       - name: Choose that Python
         run: echo "PYTHON=$(command -v python)" >>"$GITHUB_ENV"
 
