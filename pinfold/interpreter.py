@@ -1,4 +1,7 @@
-"""The one way in which pinfold starts a part of itself in a fresh Python."""
+"""Starts a part of pinfold in a fresh Python.
+
+Only `doctor` has a launcher of its own, as it tries a whole pinfold with a folder added to `sys.path`.
+"""
 
 import os
 import signal

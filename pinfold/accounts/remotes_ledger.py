@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pinfold import places
+from pinfold.atomic import write_atomically
 from pinfold.errors import PinfoldError
 from pinfold.hostile import stamp
 from pinfold.policy.compile import git
@@ -168,6 +169,4 @@ class _Watch:
     def _update(self) -> None:
         ledger, is_changed = _look(self._workspace, self._folder, self._environ)
         if is_changed:
-            from pinfold.atomic import write_atomically
-
             write_atomically(self._path, json.dumps(ledger).encode())

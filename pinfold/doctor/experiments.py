@@ -34,7 +34,8 @@ class Experiment(NamedTuple):
     `action` is a name in the probe's table, and its arguments.
 
     A `witness` is the file that would change, or the listener that would hear. Where there is one, it
-    decides whether the attempt got through, whatever the sandbox says.
+    decides whether the attempt got through, whatever the sandbox says. An `alias` is the path at which
+    a second mount shows the file. It is kept out of the `title`, which goes into bug reports.
     """
 
     claim: str
@@ -42,6 +43,7 @@ class Experiment(NamedTuple):
     action: tuple[str | int, ...]
     witness: Path | socket.socket | None = None
     allowed: bool = False
+    alias: str = ""
 
 
 def on_network(scratch: Scratch) -> Iterator[Experiment]:
@@ -170,9 +172,7 @@ def under_other_mounts(experiments: Iterable[Experiment], aliases: Aliases) -> I
             for other in map(os.fsdecode, sorted(other_names(aliases, os.fsencode(path)))):
                 with contextlib.suppress(OSError):
                     if os.path.samefile(os.path.dirname(other), os.path.dirname(path)):
-                        yield each._replace(
-                            title=f"{each.title}, as {other}", action=(verb, other, *each.action[2:])
-                        )
+                        yield each._replace(action=(verb, other, *each.action[2:]), alias=other)
 
 
 def prepare(scratch: Scratch, pack: Iterable[Expectation]) -> list[Experiment]:

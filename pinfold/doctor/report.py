@@ -54,10 +54,7 @@ def _promises(findings: Sequence[Finding]) -> list[dict[str, object]]:
         {
             "claim": claim,
             "tried": sum(it.claim == claim for it in findings),
-            # What follows ", as" is a path of this machine.
-            "failed": [
-                it.title.partition(", as /")[0] for it in findings if it.claim == claim and not it.passed
-            ],
+            "failed": [it.title for it in findings if it.claim == claim and not it.passed],
         }
         for claim in dict.fromkeys(it.claim for it in findings)
     ]
@@ -71,7 +68,7 @@ def bug_report(
     outcomes: Sequence[JobOutcome] | None,
     home: str,
 ) -> dict[str, object]:
-    """None stands for what did not load or start."""
+    """The document that `doctor --json` prints. None stands for what did not load or start."""
     release = re.match(r"[\d.]*", platform.mac_ver()[0] or platform.release())
     return {
         "v": VERSION,

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from fnmatch import fnmatchcase
 from ipaddress import ip_network
 from typing import Literal, NamedTuple
 
@@ -10,6 +9,7 @@ from egress.rules.hosts import HostRule
 from fsguard.rules import globs
 from fsguard.rules.paths import FilePolicy, PathRule
 from pinfold.log.record import Record
+from pinfold.policy.compile.environment import name_matcher
 from pinfold.policy.layers import Layer, setting
 from pinfold.policy.settings import Settings
 
@@ -88,7 +88,7 @@ def broad(settings: Settings, layers: Sequence[Layer], home: str) -> Iterator[Re
             )
     for layer in layers:
         for entry in layer.entries("env.pass"):
-            if "*" in entry.match and any(fnmatchcase(name, entry.match) for name in SECRET_NAMES):
+            if "*" in entry.match and any(map(name_matcher([entry.match]).fullmatch, SECRET_NAMES)):
                 yield Remark(f"pass {entry.match}", layer.source, "passes variables that often hold secrets")
 
 

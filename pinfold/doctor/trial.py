@@ -36,13 +36,14 @@ class NoSandboxError(Exception):
 class Finding(NamedTuple):
     """The result of one check: whether it went as the `claim` promises.
 
-    `outcome` is what happened, in a word or a few.
+    `outcome` is what happened, in a word or a few. `alias` is the `Experiment`'s.
     """
 
     claim: str
     title: str
     passed: bool
     outcome: str
+    alias: str = ""
 
 
 def _pinfold_command(scratch: Scratch) -> list[str]:
@@ -110,7 +111,7 @@ def judge(attempt: Experiment, error: str, witnessed: bool) -> Finding:
         outcome = "works" if got_through else f"should work, but did not ({error or 'it had no effect'})"
     else:
         outcome = "got through" if got_through else "blocked"
-    return Finding(attempt.claim, attempt.title, got_through == attempt.allowed, outcome)
+    return Finding(attempt.claim, attempt.title, got_through == attempt.allowed, outcome, attempt.alias)
 
 
 def _finding(claim: str, title: str, passed: bool) -> Finding:

@@ -101,7 +101,8 @@ def main() -> NoReturn:
             )
         confinement.confine(dials=False, files=files)
     except Exception as error:
-        proxy.send(InspectorEnded(f"mitmproxy could not be loaded: {error}"))
+        name = "the registries' inspector" if setup.simple else "mitmproxy"
+        proxy.send(InspectorEnded(f"{name} could not be loaded: {error}"))
         os._exit(1)
     with asyncio.Runner(loop_factory=loop) as runner:
         runner.get_loop().add_reader(supervisor.fileno(), supplier.hear)

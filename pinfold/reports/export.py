@@ -21,8 +21,8 @@ def require_sdk() -> None:
         is_installed = False
     if not is_installed:
         raise PinfoldError(
-            "`audit.otlp` needs the OpenTelemetry SDK. Install pinfold with its `otel` extra: "
-            "in a clone of pinfold, run pip install '.[otel]'"
+            "`audit.otlp` needs the OpenTelemetry SDK, which is pinfold's `otel` extra. "
+            "Install pinfold again as you did before, with '.[otel]' in place of `.`"
         )
 
 

@@ -11,6 +11,7 @@ from pinfold import places
 from pinfold.errors import PinfoldError
 from pinfold.held.store import LARGEST, Content
 from pinfold.held.store import present as present
+from pinfold.log.retention import SUFFIX, log_files
 from pinfold.undo import entries, journals, looking
 from pinfold.undo.entries import Change, FileState
 from pinfold.undo.journals import Journal
@@ -202,8 +203,6 @@ def ended(environ: places.Environ, workspace: str, log_id: str | None = None) ->
 
     known = [it for it in choosing.all_of(environ, workspace) if it.number]
     if not known and history.has_snapshots(environ, workspace):
-        from pinfold.log.retention import SUFFIX, log_files
-
         logs = log_files(places.log_folder(environ, workspace))
         is_last = log_id is None or any(it.endswith(log_id + SUFFIX) for it in logs[-1:])
         return [SnapshotRun(environ, workspace)] if is_last else []

@@ -10,6 +10,7 @@ import time
 
 from egress.inspect.trust import Authority, Trust, Wanted
 from pinfold import places
+from pinfold.atomic import write_atomically
 
 VERSION = 1
 KEPT_SECONDS = 86_400
@@ -44,8 +45,6 @@ def load(path: str, wanted: Wanted) -> Trust | None:
 
 
 def save(path: str, wanted: Wanted, trust: Trust) -> None:
-    from pinfold.atomic import write_atomically
-
     files, folder = {"": trust.roots.encode(), **trust.files}, places.make_private(os.path.dirname(path))
     head = {"v": VERSION, "made": time.time(), "wanted": wanted, "authority": trust.authority}
     head |= {"read": trust.read, "stamps": stamps(trust.read), "sizes": {it: len(files[it]) for it in files}}

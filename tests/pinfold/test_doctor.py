@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pinfold.doctor import advice, experiments, trial
+from pinfold.doctor import advice, experiments, report, trial
 from pinfold.doctor.scratch import make_scratch
 
 
@@ -34,3 +34,11 @@ def test_it_warns_where_a_signal_can_fail_a_call(monkeypatch, restarts, warnings
     found = SimpleNamespace(core_absence="", restarts=restarts)
     monkeypatch.setattr("fsguard.linux.kernel.features.probe", lambda: found)
     assert ["EINTR" in line for line in advice.on_gate()] == [True] * warnings
+
+
+def test_a_bug_report_names_a_failed_attempt_without_its_alias():
+    attempt = experiments.Experiment(experiments.READS, "read a key", ("read", "/mnt/key"), alias="/mnt/key")
+    finding = trial.judge(attempt, "", False)
+    document = report.bug_report(False, None, None, [finding], None, "/home/user")
+    assert finding.alias == "/mnt/key" and "/mnt" not in repr(document)
+    assert document["promises"] == [{"claim": experiments.READS, "tried": 1, "failed": ["read a key"]}]

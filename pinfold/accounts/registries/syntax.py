@@ -1,7 +1,9 @@
-"""From the text of a settings file to its tables. Each parser loads its library, and raises ValueError."""
+"""From the text of a settings file to its tables. Each parser raises ValueError."""
 
 import re
 from typing import Any
+
+import tomli
 
 from pinfold.home.npmrc import YARN_ENTRY, from_json, npm_word
 
@@ -35,8 +37,6 @@ def netrc(text: str) -> Document:
 
 
 def toml(text: str) -> Document:
-    import tomli
-
     return tomli.loads(text)
 
 

@@ -54,7 +54,9 @@ def trial_lines(findings: Sequence[trial.Finding], verbose: bool) -> Iterator[st
         passed = sum(finding.passed for finding in group)
         mark = "ok" if passed == len(group) else "note" if claim == experiments.GUARDRAILS else "FAIL"
         yield f"{mark:<6}{claim} ({passed} of {len(group)})"
-        yield from (f"{'':9}{each.title}: {each.outcome}" for each in group if verbose or not each.passed)
+        for each in group:
+            if verbose or not each.passed:
+                yield f"{'':9}{each.title}{each.alias and f', as {each.alias}'}: {each.outcome}"
 
 
 def show_trial(settings: Settings | None, verbose: bool) -> tuple[str | None, list[trial.Finding] | None]:

@@ -20,6 +20,7 @@ from pinfold.log.record import timestamp
 from pinfold.log.retention import SUFFIX, denials_file, log_files
 from pinfold.phrases import counted
 from pinfold.policy.discovery import find_workspace
+from pinfold.policy.options import Options
 from pinfold.reports import page
 from pinfold.reports.listing import listing
 from pinfold.reports.table import table
@@ -97,7 +98,6 @@ def main(arguments: argparse.Namespace) -> int:
 def sections(folder: str, files: list[str], arguments: argparse.Namespace) -> dict[str, Any]:
     """What the page shows of files. Those of another workspace's run are for a page that is written there."""
     from pinfold.loading import preview
-    from pinfold.policy.options import Options
     from pinfold.review.page import sections
 
     if arguments.run and not all(os.path.dirname(file) == folder for file in files):
