@@ -39,7 +39,10 @@ class Target(NamedTuple):
 
 
 class Clearance(NamedTuple):
-    """Leave to connect. Through a `proxy`, `addresses` holds the one name or address to ask it for."""
+    """A connection that the checkpoint has allowed, with the addresses that may be dialled.
+
+    Through a `proxy`, `addresses` holds the one name or address to ask it for.
+    """
 
     target: Target
     addresses: tuple[str, ...]

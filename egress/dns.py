@@ -91,7 +91,10 @@ class Responder:
         return pack(reply, datagram)
 
     async def answer(self, labels: Sequence[bytes], kind: int, client: Any) -> Sequence[str | bytes] | None:
-        """Addresses, or the data of other records. None is for no such name, as a routine probe has."""
+        """The answer to one query, by the policy: addresses, or the data of other records.
+
+        None is for no such name, as a routine probe has.
+        """
         if not labels:
             return None
         name = self.read_name(labels, client)

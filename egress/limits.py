@@ -10,7 +10,10 @@ SPARE_DESCRIPTORS = 256
 
 
 class Limits(NamedTuple):
-    """Times are in seconds. None of them applies to an open tunnel or to a response under way."""
+    """The proxy's bounds on connections and waits.
+
+    Times are in seconds. None of them applies to an open tunnel or to a response under way.
+    """
 
     connections: int = 10_000
     handshake: float = 30

@@ -11,7 +11,10 @@ COUNT = 2**17 - 2
 
 
 class SyntheticAddresses:
-    """A name keeps its address until all are taken. Then the one that was unused longest gives it up."""
+    """A two-way table of names and their synthetic addresses.
+
+    A name keeps its address until all are taken. Then the one that was unused longest gives it up.
+    """
 
     def __init__(self, count: int = COUNT) -> None:
         self.count = count

@@ -7,7 +7,7 @@ EXIT_MISSING = 127
 
 
 class PinfoldError(Exception):
-    """The message gives the cause and the fix. The command line prints it without a traceback."""
+    """A failure that the user is told of, without a traceback. The message gives the cause and the fix."""
 
     def __init__(self, message: str, status: int = EXIT_FAILURE) -> None:
         super().__init__(message)

@@ -13,7 +13,7 @@ _STYLES: dict[str, Style] = {"+": "green", "-": "red", "@": "cyan"}
 
 
 class _Matcher(difflib.SequenceMatcher[str]):
-    """Stops looking for common lines once that has cost too much. The diff is then longer, but still true."""
+    """A line matcher with a budget. Once that is spent the diff is longer, but still true."""
 
     def __init__(self, old: list[str], new: list[str]) -> None:
         super().__init__(None, old, new)

@@ -46,7 +46,10 @@ async def vouch(checkpoint: Checkpoint, target: Target, message: Vouch) -> str:
 
 
 class MitmClient:
-    """Messages wait in the channel while mitmproxy loads. A process that has died is replaced when needed."""
+    """The proxy's client of one inspector: mitmproxy's process or, if `simple`, the registries'.
+
+    Messages wait in the channel while mitmproxy loads. A process that has died is replaced when needed.
+    """
 
     def __init__(self, checkpoint: Checkpoint, simple: bool = False) -> None:
         self.simple, self.name = simple, "the registries' inspector" if simple else "mitmproxy's process"

@@ -37,7 +37,10 @@ class PlainSpelling(language.Visitor):
 
 
 def operations(document: language.DocumentNode, given: dict[str, Any]) -> Iterator[Operation]:
-    """All of them, whichever is to run, and all their fields, whatever a type or a directive leaves out."""
+    """A document's operations, with their fragments and variables filled in.
+
+    All of them, whichever is to run, and all their fields, whatever a type or a directive leaves out.
+    """
     fragments = unique(
         (it.name.value, it) for it in document.definitions if isinstance(it, language.FragmentDefinitionNode)
     )

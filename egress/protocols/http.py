@@ -29,7 +29,10 @@ Headers = list[tuple[bytes, bytes]]
 
 
 class RequestLine(NamedTuple):
-    """Split without judgement, so that even a malformed request can be logged under its host."""
+    """The first line of an HTTP/1 request, in parts.
+
+    Split without judgement, so that even a malformed request can be logged under its host.
+    """
 
     method: bytes
     scheme: bytes
@@ -59,7 +62,10 @@ class Response(NamedTuple):
 
 
 class Collector:
-    """httptools reports by callback, and resets its flags once a message is complete."""
+    """Gathers the head of one message from the parser's callbacks.
+
+    httptools reports by callback, and resets its flags once a message is complete.
+    """
 
     parser: httptools.HttpRequestParser | httptools.HttpResponseParser
 

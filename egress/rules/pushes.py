@@ -38,7 +38,10 @@ class PushRule(NamedTuple):
 
 
 class PushPolicy(NamedTuple):
-    """What `rules` cover needs no question. All that a `ceiling` does not cover is denied."""
+    """The rules on the refs that a push may change.
+
+    What `rules` cover needs no question. All that a `ceiling` does not cover is denied.
+    """
 
     rules: tuple[PushRule, ...] = ()
     ceiling: tuple[PushRule, ...] | None = None

@@ -20,7 +20,10 @@ class Unresolved(Exception):
 
 
 class NameResolver:
-    """A look-up outlasts a caller that has given up, so at most MOST_LOOKUPS are under way."""
+    """Resolves names, with a short cache and one look-up for all who want the same name.
+
+    A look-up outlasts a caller that has given up, so at most MOST_LOOKUPS are under way.
+    """
 
     def __init__(self, lookup: Lookup) -> None:
         self.lookup = lookup

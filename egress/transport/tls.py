@@ -21,7 +21,10 @@ def client_context(roots: str) -> ssl.SSLContext:
 
 
 class TlsStream(Stream):
-    """Reads and writes plain text. One task may read while another writes. With no `host`, it serves."""
+    """A `Stream` that speaks TLS over another: as the client of `host`, or with none as the server.
+
+    One task may read while another writes.
+    """
 
     def __init__(self, carrier: Stream, context: ssl.SSLContext, host: str | None) -> None:
         super().__init__(carrier.socket)

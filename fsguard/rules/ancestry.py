@@ -7,7 +7,10 @@ _MOST_BYTES, _ENTRY_BYTES = 8 << 20, 256
 
 
 class Ancestry:
-    """Asks `is_marked` once for each folder. Call `forget` when one of its answers may have changed."""
+    """A cache of the outermost marked folder above each path.
+
+    Asks `is_marked` once for each folder. Call `forget` when one of its answers may have changed.
+    """
 
     def __init__(self, is_marked: Callable[[bytes], bool]) -> None:
         self._is_marked = is_marked
@@ -43,7 +46,7 @@ class Ancestry:
 
 
 class Tops(Ancestry):
-    """Marks the `folders`, which only `add` and `remove` may change."""
+    """An `Ancestry` that marks a set of `folders`, which only `add` and `remove` may change."""
 
     def __init__(self) -> None:
         self.folders: set[bytes] = set()

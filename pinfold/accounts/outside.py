@@ -91,7 +91,10 @@ class UsersPrograms:
 
 
 class Outside(UsersPrograms):
-    """Those, with git's settings. Make it before a command runs, which costs nothing until it is used."""
+    """Runs the user's programs outside the sandbox, and reads git's settings for the workspace.
+
+    Make it before a command runs, which costs nothing until it is used.
+    """
 
     def __init__(self, workspace: str, environ: Mapping[str, str], is_open: Callable[[str], bool]) -> None:
         super().__init__(environ, is_open)

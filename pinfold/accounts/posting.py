@@ -32,7 +32,7 @@ class TokenRequest(NamedTuple):
 
 
 def post(request: TokenRequest) -> tuple[int, bytes]:
-    """Gives the status and the body. No redirection is followed. Raises OSError."""
+    """Sends a token request, and gives the status and body. No redirection is followed. Raises OSError."""
     import http.client
     import ssl
 

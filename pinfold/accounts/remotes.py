@@ -44,7 +44,7 @@ def beside(remote: str, url: str) -> str:
 def resolve(
     entries: Sequence[tuple[str, str]], config: Sequence[UsersSetting], granted: Iterable[str]
 ) -> Remotes:
-    """From the ledger's entries, git's settings and the policy's `git.remotes`.
+    """The repositories that git may reach as the user, by the ledger, git's settings and `git.remotes`.
 
     Whoever wrote the repository wrote its `.gitmodules`, and could name any other of the user's. So a
     submodule that the user has not initialised counts only if it has the same owner as one of the remotes.

@@ -105,9 +105,10 @@ def own_entries(workspace: str, environ: Mapping[str, str]) -> list[tuple[str, s
 
 
 class RemotesWatch:
-    """A run's two looks. Make it before the first command starts, and close it once the tree has ended.
+    """Updates the ledger of remotes as a run starts and as it ends.
 
-    Where `repository` is kept elsewhere, the run could put another in the workspace, so that is watched too.
+    Make it before the first command starts, and close it once the tree has ended. Where `repository` is kept
+    elsewhere, the run could put another in the workspace, so that is watched too.
     """
 
     def __init__(self, workspace: str, environ: Mapping[str, str]) -> None:

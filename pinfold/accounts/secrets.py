@@ -30,7 +30,10 @@ def from_file(path: str) -> bytes:
 
 
 def from_command(words: tuple[str, ...], environ: Mapping[str, str], is_open: Callable[[str], bool]) -> bytes:
-    """It runs outside the sandbox, so neither it nor what it finds by name may be the sandbox's to change."""
+    """Runs a secret's command, and gives its output.
+
+    It runs outside the sandbox, so neither it nor what it finds by name may be the sandbox's to change.
+    """
     programs = UsersPrograms(environ, is_open)
     program = programs.program(words[0])
     for path in filter(os.path.isfile, filter(os.path.isabs, words[1:])):

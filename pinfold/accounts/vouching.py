@@ -31,11 +31,12 @@ FOREIGN = Verdict("deny", "not one of this repository's remotes", "default", cau
 
 
 class Ruling(NamedTuple):
-    """The request passes if all of `records` do. mitmproxy's process then takes the `step`.
+    """The decision on a request to a forge.
 
-    It sends the request on as it is, or `signed`; for a `fetch`, signed only if the repository is not public.
-    The other steps are to read the body, and to come back. `signer` is the remote whose credential is meant,
-    or `gh` for that program's sign-in.
+    The request passes if all of `records` do. mitmproxy's process then takes the `step`. It sends the request
+    on as it is, or `signed`; for a `fetch`, signed only if the repository is not public. The other steps are
+    to read the body, and to come back. `signer` is the remote whose credential is meant, or `gh` for that
+    program's sign-in.
     """
 
     records: tuple[Record, ...]

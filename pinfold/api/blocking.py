@@ -40,7 +40,7 @@ class Process(calls.Handle):
 
 
 def _communicate(process: Process, run: calls.RunCall) -> int:
-    """Raises TimeoutExpired."""
+    """Feeds a process its input, collects its output, and gives its status. Raises TimeoutExpired."""
     deadline = None if run.timeout is None else time.monotonic() + run.timeout
     unsent = memoryview(run.input)
 

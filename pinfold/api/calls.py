@@ -229,7 +229,7 @@ class RunCall:
 
 
 class SandboxBase:
-    """The main sandbox's link, and those of calls that have grants."""
+    """The base of both kinds of sandbox: the link to its supervisor, and those of calls that have grants."""
 
     def __init__(
         self,

@@ -109,7 +109,7 @@ class Supervisor:
         self._tell(Opened(request.number, self.supervision.wall.name, settings.workspace, run, tuple(notes)))
 
     def serve(self, parent: int) -> Exception:
-        """Until the sandbox has ended. Gives what later calls are to raise."""
+        """Serves the host and the wall until the sandbox has ended. Gives what later calls are to raise."""
         done, finish = os.pipe()
         threading.Thread(target=self._serve_host, args=(finish,), daemon=True).start()
         threading.Thread(target=_watch_parent, args=(parent, finish), daemon=True).start()

@@ -146,7 +146,10 @@ def _ending(output: IO[bytes]) -> str:
 
 
 def try_tools(sources: Sources, jobs: Sequence[ToolJob], environ: Mapping[str, str]) -> list[JobOutcome]:
-    """The caller must have checked that the sources are trusted. Raises PinfoldError and WallError."""
+    """Runs the jobs in one sandbox under the user's policy, offline, and says how each went.
+
+    The caller must have checked that the sources are trusted. Raises PinfoldError and WallError.
+    """
     denials: list[Record] = []
     with _scratch_workspace(environ) as workspace, contextlib.ExitStack() as files:
         site = sources.site._replace(workspace=workspace, cwd=workspace)

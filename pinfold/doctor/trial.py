@@ -152,7 +152,10 @@ def _undoing(scratch: Scratch, sandbox: Sequence[str]) -> Finding:
 
 
 def run_trial(scratch: Scratch, sandbox: Sequence[str], attempts: Sequence[Experiment]) -> list[Finding]:
-    """`sandbox` is the command line up to the program. Raises NoSandboxError."""
+    """Makes the attempts in a sandbox, then tries its ending, its log and `undo`.
+
+    `sandbox` is the command line up to the program. Raises NoSandboxError.
+    """
     before = [_state(attempt.witness) for attempt in attempts]
     with _probing(scratch, sandbox, attempts) as (process, errors):
         assert process.stdin

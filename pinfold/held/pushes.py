@@ -27,9 +27,10 @@ def added_urls(old: bytes, new: bytes) -> set[str]:
 
 
 def refusal(old: bytes, new: bytes, of_runs: Collection[str], is_whole: bool = True) -> str | None:
-    """`of_runs` are the URLs that runs have added unasked. A remote without one of those is the user's.
+    """Why this change to a git config could send the user's next push elsewhere, or None.
 
-    A run may add remotes of its own, which a push uses only by name. A `config.worktree` is not `is_whole`.
+    `of_runs` are the URLs that runs have added unasked. A remote without one of those is the user's. A run
+    may add remotes of its own, which a push uses only by name. A `config.worktree` is not `is_whole`.
     """
     before, after = push_settings(old), push_settings(new)
     if not is_whole:

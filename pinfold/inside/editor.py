@@ -49,6 +49,7 @@ def read_frame(stream: BinaryIO) -> tuple[int, bool, bytes]:
 
 
 def converse(client: Any, connection: socket.socket, token: str) -> None:
+    """Serves one WebSocket client that has the `token`, and relays between it and the supervisor."""
     near, far = socket.socketpair()
     sending = threading.Lock()
 
@@ -113,6 +114,7 @@ def remove_stale(folder: str) -> None:
 
 
 def link(client: Any) -> None:
+    """If an editor has the workspace open, writes a lock file for it and leaves a server behind."""
     folder = os.path.join(os.environ.get("CLAUDE_CONFIG_DIR") or os.path.expanduser("~/.claude"), "ide")
     remove_stale(folder)
     source, sink = os.pipe()

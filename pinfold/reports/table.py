@@ -15,6 +15,8 @@ WIDEST_TARGET = 44
 
 
 class TableRow(NamedTuple):
+    """The cells of one group's line."""
+
     kind: str
     target: str
     times: str
@@ -42,7 +44,10 @@ def row_of(group: Group, workspace: str, home: str) -> TableRow:
 
 
 def table(groups: Groups, workspace: str, home: str, paint: Painter, width: int) -> Iterator[str]:
-    """The gravest first, and then the latest. Nothing is cut from a target or an allow line."""
+    """The table's lines, one group of records after another.
+
+    The gravest first, and then the latest. Nothing is cut from a target or an allow line.
+    """
     found = sorted(groups.all(), key=lambda group: (-gravity(group), group.recency), reverse=True)
     rows = [row_of(group, workspace, home) for group in found]
     sizes = [max(map(len, column)) for column in zip(HEADING, *rows, strict=True)]

@@ -22,6 +22,7 @@ _TOO_LARGE = f"an image may have at most {clipboard.LARGEST_IMAGE >> 20} MiB"
 
 
 def open_url(call: Call, request: OpenUrl) -> int:
+    """Opens a checked URL in the user's browser once that is allowed, and publishes the local ports in it."""
     url, outside = urls.parse(request.url), call.context.outside()
     opener = outside.program("open" if sys.platform == "darwin" else "xdg-open")
     ports = tuple(map(str, url.local_ports))
@@ -57,7 +58,7 @@ def open_url(call: Call, request: OpenUrl) -> int:
 
 
 def paste(call: Call, request: Paste) -> int:
-    """One press of the key is good for one image."""
+    """Gives the tree the clipboard's image, or its types. One press of the key is good for one image."""
     context, kind = call.context, request.kind
     record = Record("paste", kind or "the list of types", "allow", "pasting", "built-in", cause="built-in")
     if context.pasted_within(clipboard.PASTE_SECONDS):

@@ -86,6 +86,7 @@ def pass_back(call: Call, connection: EditorSocket, link: EditorFilter) -> None:
 
 
 def serve(call: Call, request: EditorLink) -> int:
+    """Names the editor that has the workspace open, or relays messages to it through the filter."""
     context, outside = call.context, call.context.outside()
     workspace = context.settings.workspace
     editor = editors.find(workspace, outside.environ)

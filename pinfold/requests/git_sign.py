@@ -14,6 +14,7 @@ SIGNING_SECONDS = 120
 
 
 def serve(call: Call, request: GitSign) -> int | None:
+    """Signs a commit or tag with the user's own key. Gives the status, or None for any other key."""
     outside, home = call.context.outside(), call.context.settings.home
     homes = (outside.expand("~/")[:-1], home.real, home.folder)
     if not (key := signing.own_key(outside, request.format, request.key, homes)):

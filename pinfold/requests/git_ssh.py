@@ -49,6 +49,10 @@ def require(call: Call, record: Record, what: str, lasts: float = 0) -> None:
 
 
 def serve(call: Call, request: GitSsh) -> int | None:
+    """Judges a git service's remote, host and any push, and relays it through the user's ssh outside.
+
+    Gives the exit status, or None to have the tree run ssh itself.
+    """
     context, outside = call.context, call.context.outside()
     user, _, host = request.host.rpartition("@")
     wanted = GitUrl("ssh", user, host, request.port or None, request.path)

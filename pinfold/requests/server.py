@@ -25,7 +25,10 @@ def next_turn(row: table.RequestKind, last: float, now: float) -> float:
 
 
 class RequestServer:
-    """An error in serving a request is a refusal, and does not end the run."""
+    """Accepts the tree's requests, and serves each on a thread of its own.
+
+    An error in serving a request is a refusal, and does not end the run.
+    """
 
     def __init__(self, context: Context) -> None:
         self._context = context

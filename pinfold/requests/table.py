@@ -9,7 +9,7 @@ from pinfold.requests.call import Call
 
 
 class RequestKind(NamedTuple):
-    """One row of the table.
+    """One kind of request: how it is served, and how often.
 
     `name` is the request's in the log and in `managed.forbid`. `serve` gives the exit status. After a
     `burst`, requests wait their turn, so that there are at most `per_second`.

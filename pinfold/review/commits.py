@@ -41,7 +41,7 @@ _Found = tuple[str, Content | None, Content]
 
 
 class Planted(NamedTuple):
-    """A ref whose commit has such files: each path, with its content before and in the commit.
+    """A ref whose commit has files that start by themselves: each path, with its content before and after.
 
     `change` is that of the ref's file. Unless `is_whole`, the commit may have more than could be read.
     """
@@ -71,7 +71,10 @@ def _tips(content: Content | None, name: str) -> dict[str, str]:
 
 
 class _Search:
-    """In one repository. `left` counts down the entries that the latest search may still look at."""
+    """Searches one repository's commits for files that start by themselves.
+
+    `left` counts down the entries that the latest search may still look at.
+    """
 
     def __init__(self, objects: Objects, checkout: str, files: FilePolicy) -> None:
         self._objects, self._checkout, self._files = objects, checkout, files
@@ -168,6 +171,7 @@ def _in_tables(run: Run, folder: str, changes: dict[str, Change], made: Collecti
 def _in_repository(
     run: Run, folder: str, changes: dict[str, Change], files: FilePolicy, environ: places.Environ
 ) -> Iterator[Planted]:
+    """The refs that the run set in one git folder whose commits have such files, or cannot be read whole."""
     git = find_git(files, environ)
     ledger = Ledger(environ, re.sub(r"(?s)(?<=\.git)/modules/.*", "", folder), git)
     try:

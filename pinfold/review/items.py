@@ -45,7 +45,7 @@ class Difference(NamedTuple):
 
 
 class Item(NamedTuple):
-    """One decision. All of its text may be the sandbox's, and is not yet `printable`.
+    """One thing that waits for a decision. All of its text may be the sandbox's, and is not yet `printable`.
 
     Each of the `choices` acts, and gives words for what it did. It raises PinfoldError if it cannot.
     """
@@ -84,6 +84,7 @@ class Review:
         return [*self._held(), *found[:MOST_LATER]]
 
     def _held(self) -> Iterator[Item]:
+        """An item for each held change, which can be applied only while its file is as it was."""
         store = held.HeldStore(self._environ, self._workspace)
 
         def apply(change: held.HeldChange) -> str:
@@ -182,7 +183,7 @@ class Review:
         return Item("later", name, last.reason, notes, [Difference(name, old, now)], choices)
 
     def _blocks(self) -> Iterator[Item]:
-        """Those that a rule could lift, and that are still in force. The gravest come first."""
+        """An item for each block that is still in force and that a rule could lift, gravest first."""
         found = groups.Groups(MOST_BLOCKS)
         for record, _ in LogReader(Selection()).read(
             log_files(places.log_folder(self._environ, self._workspace))

@@ -123,7 +123,10 @@ def judge(run: Run, change: Change, files: FilePolicy, made: Folders) -> Later |
 
 
 def _judge(run: Run, change: Change, files: FilePolicy, made: Folders) -> Later | None:
-    """In an older folder, a file that starts by itself has landed only as the user's own or at their word."""
+    """Why this change will run outside later, or None if it will not.
+
+    In an older folder, a file that starts by itself has landed only as the user's own or at their word.
+    """
     path, _, now = change
     inner = os.fsencode(path).removeprefix(files.workspace.rstrip(b"/"))
     if path.endswith("/config") and _is_partial_clone(run, change, files):

@@ -26,6 +26,7 @@ def _for_others(path: str, lines: list[str]) -> list[str]:
 
 
 def _changes(run: runs.Run, workspace: str) -> dict[str, Any]:
+    """The page's list of the files that a run changed, with the diffs of the first few."""
     changes = [
         it for it in run.changes if summary.is_of_a_file(it) and not summary.is_gits(it.path, workspace)
     ]

@@ -122,7 +122,7 @@ class JournalRun(Run):
 
 
 class SnapshotRun(Run):
-    """The last run. Its changes include those that the user made while it ran."""
+    """The last run, as its snapshot shows it. Its changes include those that the user made meanwhile."""
 
     def __init__(self, environ: places.Environ, workspace: str) -> None:
         from pinfold.undo import history, store, wording

@@ -49,9 +49,10 @@ def listening(pid: int) -> set[int]:
 
 
 class ExposedPorts:
-    """The servers of a tree with a network of its own, which the process `gate` is in. For any thread.
+    """Publishes each exposed port on the host while a server inside listens on it. Any thread may use it.
 
-    `warn` tells the user of a port that could not be published, and `hint` of one that no rule covers.
+    The tree has a network of its own, which the process `gate` is in. `warn` tells the user of a port that
+    could not be published, and `hint` of one that no rule covers.
     """
 
     def __init__(

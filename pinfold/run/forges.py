@@ -20,7 +20,7 @@ OnRuling = Callable[[tuple[str, ...], str], None]
 
 
 class ForgeOwner(Protocol):
-    """The run's services. `settings` are those of the last reload."""
+    """What `Forges` needs of the run's services. `settings` are those of the last reload."""
 
     settings: Settings
 
@@ -41,7 +41,10 @@ def explain(record: Record) -> str:
 
 
 class Forges:
-    """Made at the first such request. No method waits for an answer."""
+    """Carries out the ruling on each request to a forge: asks, records, and names the credential to be used.
+
+    Made at the first such request. No method waits for an answer.
+    """
 
     def __init__(self, owner: ForgeOwner, outlet: Outlet) -> None:
         self._owner, self._outlet = owner, outlet

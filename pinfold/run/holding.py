@@ -43,7 +43,7 @@ def difference(old: Content | None, new: Content | None) -> tuple[str, ...]:
 
 
 class Holder:
-    """Answers each of the gate's `Proposed` and `Committing`."""
+    """The supervisor's side of held changes. It answers each of the gate's `Proposed` and `Committing`."""
 
     def __init__(self, services: Services, wall: Wall, environ: Mapping[str, str]) -> None:
         self._services, self._wall = services, wall
@@ -71,6 +71,7 @@ class Holder:
             self._services.problems.append(printable(_UNREAD % some(unread, _MOST_NAMED)))
 
     def _decide(self, change: Proposed) -> None:
+        """Lets a change land if the judge allows it. Otherwise it is a question with a diff, or is held."""
         if (reason := self._judge.refusal(change)) is None:
             self._wall.answer(change.number, True)
             return

@@ -24,7 +24,10 @@ if TYPE_CHECKING:
 
 
 class RequestContext:
-    """A `pinfold.requests.call.Context`. `repository` is the one that was there at launch."""
+    """What requests may use of a run, as a `pinfold.requests.call.Context`.
+
+    `repository` is the one that was there at launch.
+    """
 
     def __init__(
         self,

@@ -90,7 +90,10 @@ def _file_to_close(name: str, path: str) -> str:
 
 
 def plan_shims(commands: CommandPolicy, search_path: str, asks: bool, temp: str) -> ShimPlan:
-    """`temp` is the folder that holds all runs' own. Unless the run `asks`, a question is a denial."""
+    """Divides the command rules between Seatbelt and the shims.
+
+    `temp` is the folder that holds all runs' own. Unless the run `asks`, a question is a denial.
+    """
     rules = programs.unenforced(commands, programs.find_links(commands, search_path), asks)
     rules = [it for it in rules if it.origin != "baseline" or can_run_shims(commands)]
     refusals = [it for it in rules if it.action != "allow"]

@@ -184,6 +184,7 @@ def translate_hosts(values: SrtValues) -> Translation:
 
 
 def translate(values: SrtValues, source: str, site: Site) -> Translation:
+    """All of srt's settings in the keys of sandbox.toml. Raises PinfoldError for a bad host or path."""
     result = translate_hosts(values)
     result.notes.extend(notes_on(values))
     try:

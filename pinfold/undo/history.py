@@ -248,7 +248,10 @@ def relative_path(text: str, cwd: str, workspace: str) -> str:
 def compare(
     store: SnapshotStore, workspace: str, environ: places.Environ, number: int | None, paths: Sequence[str]
 ) -> Comparison:
-    """`paths` are as `relative_path` gives them. Without any, all of it is compared."""
+    """Scans the workspace, and compares it with a snapshot.
+
+    `paths` are as `relative_path` gives them. Without any, all of it is compared.
+    """
     headings = store.headings()
     then = store.load(choose(headings, number, workspace))
     newest = then if then.heading == headings[-1] else store.load(headings[-1])

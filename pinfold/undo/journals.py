@@ -127,6 +127,7 @@ def _keep_indexes(it: Journal) -> Iterator[str]:
 
 
 def _seal(it: Journal, even_if_empty: bool) -> Journal | None:
+    """Writes a journal's outcome, gives its folder the next number, and drops needless files."""
     if not (it.outcome.changes or it.outcome.interims or even_if_empty):
         remove_tree(os.fsencode(it.folder))
         return None
@@ -158,7 +159,7 @@ def _seal(it: Journal, even_if_empty: bool) -> Journal | None:
 
 
 def seal(folder: str, was_killed: bool = False, even_if_empty: bool = False) -> Journal | None:
-    """Gives the journal, or None if it has no changes. One in use, or on a full disk, stays open."""
+    """Seals a journal and gives it, or None if it has no changes. One in use or on a full disk stays open."""
     if it := read(folder):
         with contextlib.suppress(OSError), open(f"{folder}/{journal.LOG}", "rb") as log:
             fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -142,6 +142,7 @@ def _inode_of(file: FileState | None) -> str:
 
 
 def _minding_git(found: UndoPlan, contents: Contents) -> UndoPlan:
+    """Amends a plan for repositories that git has used since the run, so that the undo breaks none."""
     it, steps, left = contents.journal, list(found.steps), dict(found.left)
 
     def is_the_runs(path: str, stamp: str) -> bool:
@@ -189,7 +190,7 @@ def without_unkept(found: UndoPlan, contents: Contents, force: bool) -> UndoPlan
 
 
 class Reverter:
-    """Takes the steps of a plan, and collects the `failures` by path. `folder` is that of `writer`."""
+    """Carries out an undo's steps, and collects the `failures` by path. `folder` is that of `writer`."""
 
     def __init__(self, contents: Contents, writer: Writer, folder: str, workspace: str) -> None:
         self.failures: dict[str, str] = {}
@@ -299,6 +300,7 @@ class Reverter:
             self._displace(folder, name, step, lambda: remove(name, dir_fd=folder))
 
     def _create(self, folder: int, name: str, step: Change) -> None:
+        """Puts back what was at a path. All but a folder is made as a draft, and renamed into place."""
         _, then, now = step
         assert then
         if then.is_folder:

@@ -95,6 +95,7 @@ class Scan:
             self.manifest.skipped[path] = error.strerror or str(error)
 
     def _visit(self, folder: int, path: str, name: str, standing: Standing, in_the_way: bool) -> None:
+        """Adds one name to the manifest, with all beneath it, unless the scope leaves it out."""
         if cause := self._then.skipped.get(path):
             raise OSError(errno.EINVAL, cause)
         status = os.lstat(name, dir_fd=folder)

@@ -36,7 +36,10 @@ class Scope(NamedTuple):
 
 
 class Standing(NamedTuple):
-    """What a folder hands down. `settled` is the verdict on all beneath it, if there is one."""
+    """What a folder's place in a scope means for its contents.
+
+    `settled` is the verdict on all beneath it, if there is one.
+    """
 
     stack: tuple[IgnoreRules, ...] = ()
     settled: bool | None = None

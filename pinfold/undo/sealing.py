@@ -46,7 +46,7 @@ class JournalOutcome(NamedTuple):
 
 
 class _Log:
-    """What the records say. `new` has the folders in which all is new that has no `first` record."""
+    """A journal's records, indexed. `new` has the folders in which all is new that has no `first` record."""
 
     def __init__(self, records: Iterable[JournalRecord]) -> None:
         self.first: dict[str, JournalRecord] = {}
@@ -143,7 +143,10 @@ def digests_of(changes: Iterable[Change]) -> dict[str, str]:
 
 
 def outcome_of(folder: str, records: Iterable[JournalRecord], ended: int | None) -> JournalOutcome:
-    """`ended` is in nanoseconds, for a run that was killed. What changed since is not its."""
+    """What a journal's run changed, from its records and the files as they now are.
+
+    `ended` is in nanoseconds, for a run that was killed. What changed since is not its.
+    """
     log, kept = _Log(records), set(os.listdir(folder))
     first, large = log.first, log.large
     older = {it.content: it for it in first.values() if stat.S_ISREG(it.mode)}

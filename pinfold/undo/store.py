@@ -240,7 +240,10 @@ class SnapshotStore:
 
 @contextlib.contextmanager
 def open_store(folder: str, say: Callable[[str], None]) -> Iterator[SnapshotStore]:
-    """One process at a time has the store, and with it the right to restore the workspace."""
+    """Locks and opens a workspace's store of snapshots, and makes or upgrades it if need be.
+
+    One process at a time has the store, and with it the right to restore the workspace.
+    """
     path = os.path.join(places.make_private(folder), FILE)
     lock = os.open(folder, os.O_RDONLY)
     try:

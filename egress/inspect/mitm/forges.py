@@ -45,10 +45,11 @@ def shown(request: http.Request, is_claimed: bool) -> Shown:
 
 
 class Passage:
-    """After `run`, `number` is the account that signs the request, if any, and `content` any new body.
+    """One request to a forge, on its way through the steps that the supervisor names.
 
-    `peek` gives the body's pieces and leaves them waiting. `roots` is None for plain HTTP. `is_public` holds
-    what is known of each account's repository.
+    After `run`, `number` is the account that signs the request, if any, and `content` any new body. `peek`
+    gives the body's pieces and leaves them waiting. `roots` is None for plain HTTP. `is_public` holds what is
+    known of each account's repository.
     """
 
     def __init__(

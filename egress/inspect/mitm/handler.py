@@ -35,7 +35,10 @@ INTERIM = rb"HTTP/1\.[01] (?!101)1\d\d\b"
 
 
 class FinalResponses(ReceiveBuffer):
-    """In HTTP/1, mitmproxy takes an interim response for the final one and fails on trailers. Skip both."""
+    """A receive buffer that skips interim responses and trailers.
+
+    In HTTP/1, mitmproxy takes an interim response for the final one, and fails on trailers.
+    """
 
     def __init__(self, parser: Http1Client) -> None:
         super().__init__()

@@ -109,6 +109,7 @@ class Hooks:
         self.connection_errors.add(data.server.error or "")
 
     async def requestheaders(self, flow: http.HTTPFlow) -> None:
+        """Has the proxy judge a request's head, and then either refuses it or puts the secrets in."""
         self.saw_request = True
         request = flow.request
         if flow.error:  # mitmproxy has turned it down already.

@@ -24,7 +24,10 @@ current_link: contextvars.ContextVar[VisitLink] = contextvars.ContextVar("curren
 
 
 class CheckedLoop(asyncio.SelectorEventLoop):
-    """Whatever address mitmproxy asks for, it gets a connection that the proxy made to the checked one."""
+    """An event loop that has the proxy dial for it.
+
+    Whatever address mitmproxy asks for, it gets a connection that the proxy made to the checked one.
+    """
 
     async def create_connection(self, protocol_factory: Any, *_: Any, **__: Any) -> Any:
         try:

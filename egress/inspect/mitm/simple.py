@@ -97,7 +97,10 @@ class Conversation:
             raise self.refuse(400, "malformed request", str(error) or "its head is too long") from None
 
     async def forward(self, client: Stream, request: Request) -> bool:
-        """Says whether the client may send another request."""
+        """Has one request judged, sends it on with its credential, and relays the response.
+
+        Says whether the client may send another request.
+        """
         line, path = request.line, request.line.path.decode(errors="surrogateescape")
         if request.length and line.method in (b"GET", b"HEAD"):
             # A server that expects no body may read it as a further request, which nobody has judged.

@@ -17,7 +17,7 @@ Reply = TypeVar("Reply")
 
 
 class Source(Protocol):
-    """Knows the accounts by number. It takes one call at a time for each, and raises ValueError."""
+    """Supplies accounts' values by number. It takes one call at a time for each, and raises ValueError."""
 
     async def fetch(self, number: int, refused: bool) -> str:
         """The value. With `refused`, the server has turned the last one down."""
@@ -43,7 +43,7 @@ def wanted(accounts: Mapping[int, Account], path: str, headers: Sequence[Header]
 
 
 class Values:
-    """The accounts' values, as last supplied."""
+    """Fetches the accounts' values from a `Source`, and remembers the last of each."""
 
     def __init__(self, source: Source) -> None:
         self._source = source

@@ -12,10 +12,10 @@ ForCore = tuple[Sequence[int], Sequence[bytes], Sequence[bytes]]
 
 
 class JournalHooks:
-    """Keeps nothing, as when undo is switched off. calls/journal.py has the journal itself.
+    """The journal's interface to the gate's calls. This base keeps nothing, as when undo is switched off.
 
-    A method that takes the call refuses it if what it would destroy cannot be kept. It is one of the
-    gate's chores too.
+    calls/journal.py has the journal itself. A method that takes the call refuses it if what it would destroy
+    cannot be kept. It is one of the gate's chores too.
     """
 
     # Called when `is_free` may have become false for a folder.

@@ -131,6 +131,8 @@ def _rest_of(thread: int, name: str, first: Return) -> list[list[int]]:
 
 
 class _Stage(enum.Enum):
+    """How far a repeat has got."""
+
     REWOUND = enum.auto()
     ENTERED = enum.auto()
     # It has been cut short again, and the next stops show by what.

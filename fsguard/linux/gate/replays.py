@@ -41,7 +41,10 @@ def _meant(address: int, data: bytes) -> bytes:
 
 
 class Replays:
-    """The kept results, each under its thread and that call's registers."""
+    """Stores results that a signal kept from their callers, so that no restarted call is performed twice.
+
+    Each is under its thread and that call's registers.
+    """
 
     def __init__(self) -> None:
         self._kept: dict[_Key, tuple[TrappedCall, int | OpenedFile]] = {}

@@ -33,7 +33,10 @@ class _Marks:
 
 
 class Returns:
-    """For the tracer's thread, and for stopped threads. `names` are the calls that will be asked about."""
+    """Recovers the arguments of the call that a traced thread has just returned from.
+
+    For the tracer's thread, and for stopped threads. `names` are the calls that will be asked about.
+    """
 
     def __init__(self, names: Container[str]) -> None:
         self._names = names

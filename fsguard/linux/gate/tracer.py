@@ -100,7 +100,10 @@ class Errands:
 
 
 class Tracer:
-    """The kernel takes ptrace requests only from the thread that attached, so other threads queue jobs."""
+    """The gate's ptrace thread. It restarts trapped calls after a signal, and follows drafts' writers.
+
+    The kernel takes ptrace requests only from the thread that attached, so other threads queue jobs.
+    """
 
     def __init__(
         self,

@@ -216,6 +216,8 @@ FIRST_UNKNOWN = 463
 
 
 class Architecture(NamedTuple):
+    """One CPU's system call numbers, and the AUDIT_ARCH value by which seccomp names it."""
+
     audit_code: int
     numbers: dict[str, int]
 

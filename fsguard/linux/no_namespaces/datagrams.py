@@ -143,6 +143,8 @@ def _send_as(muted: socket.socket, host: str, port: int, data: bytes, control: l
 
 
 class _SlotRequest(NamedTuple):
+    """A `socket` call that waits for a free slot, and the socket that it will get."""
+
     call: TrappedCall
     made: socket.socket
     flags: int
@@ -267,6 +269,7 @@ class Datagrams:
         return handle
 
     def _send(self, call: TrappedCall, udp: socket.socket, message: Datagram, flags: int = 0) -> int:
+        """Sends one datagram for the tree, and only to a loopback port that the tree may reach."""
         control = _control_messages(call, *message.control)
         if (
             flags & socket.MSG_MORE

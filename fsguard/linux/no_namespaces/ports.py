@@ -24,6 +24,8 @@ _DIAG_REPLY = struct.Struct("16x4xH2x16s44xI")
 
 
 class _Row(NamedTuple):
+    """One socket in the kernel's table, with its local address and port."""
+
     address: bytes
     port: int
     inode: int
@@ -75,7 +77,10 @@ def _listeners(family: int) -> Iterator[_Row]:
 
 
 def _table(transport: Transport) -> list[_Row]:
-    """To list /proc/net/tcp the kernel walks its whole hash of connections, which takes milliseconds."""
+    """The sockets in the kernel's table. Of TCP's, it may give only those that listen.
+
+    To list /proc/net/tcp the kernel walks its whole hash of connections, which takes milliseconds.
+    """
     if transport == "tcp":
         with contextlib.suppress(OSError):
             return [*_listeners(socket.AF_INET), *_listeners(socket.AF_INET6)]

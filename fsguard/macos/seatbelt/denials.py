@@ -55,7 +55,10 @@ def _explain(operation: str, target: str, policy: Policy) -> tuple[EventKind, Ve
 
 
 def parse(line: bytes, tag: bytes, policy: Policy) -> list[Event]:
-    """One event for each time that the denial occurred. `policy` is in the Mac's spelling."""
+    """The events for one line of the system log: one for each time that its denial occurred.
+
+    `policy` is in the Mac's spelling.
+    """
     try:
         text, _, last = json.loads(line)["eventMessage"].rpartition("\n")
         os.fsencode(text)

@@ -30,6 +30,8 @@ class Rule(NamedTuple):
 
 
 class Section(NamedTuple):
+    """A titled group of a profile's rules."""
+
     title: str
     rules: Sequence[Rule]
 

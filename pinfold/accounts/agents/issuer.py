@@ -68,7 +68,10 @@ def refusal(answer: SignInDocument) -> SignInDocument:
 
 
 class Issuer:
-    """One token endpoint. `own` is the sign-in that was made inside, which only this workspace has."""
+    """Answers the tree's requests to one token endpoint, with stand-ins for the tokens.
+
+    `own` is the sign-in that was made inside, which only this workspace has.
+    """
 
     def __init__(self, url: str, folder: str, launch: LaunchFacts) -> None:
         assert launch.supervisor

@@ -91,6 +91,7 @@ class Gatherer:
         )
 
     def _add(self, provider: Provider) -> None:
+        """Binds one provider's keys and sign-in to its hosts and gateways, and refuses strangers'."""
         launch, saved = self._launch, self._folders.saved if self._folders else []
         # A file that the tree can change must not say where a key goes.
         urls = [

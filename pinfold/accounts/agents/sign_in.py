@@ -272,7 +272,7 @@ class SignIn:
         return json.dumps(document, **spacing).encode()
 
     def _save(self, unsaved: Unsaved) -> None:
-        """Not if the user has signed in or out since."""
+        """Writes renewed tokens to the store, unless the user has signed in or out since."""
         layout = self._layout
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):  # To write without the lock is the lesser harm.

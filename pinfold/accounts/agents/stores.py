@@ -35,7 +35,7 @@ class SignInStore(Protocol):
 
 
 class File:
-    """A file at a `path` that is free of links."""
+    """A `SignInStore` that is a file, at a `path` that is free of links."""
 
     is_slow = False
 
@@ -148,7 +148,7 @@ def _flock(path: str, deadline: float) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _folder_lock(path: str, deadline: float) -> Iterator[None]:
-    """As Node's proper-lockfile takes one."""
+    """Holds a lock that is a folder, as Node's proper-lockfile does."""
 
     def take() -> None:
         with contextlib.suppress(FileNotFoundError):

@@ -96,7 +96,10 @@ def tables(host: HostRule, closed: Iterable[str], audited: Iterable[str]) -> Ite
 
 
 def plan(found: Findings, sources: RegistrySources, policy: HostPolicy) -> RegistryPlan:
-    """Of two credentials for one path, the later wins. A scope's comes last for other packages."""
+    """The hosts, request rules and accounts for the registries that were found.
+
+    Of two credentials for one path, the later wins. A scope's comes last for other packages.
+    """
     named, netrc, public = found.registries, found.netrc, sources.install_only
     by_origin: dict[tuple[str, int], list[Registry]] = {}
     for registry in (each for it in named for each in placed(it, named) if is_usable(each.host, each.path)):

@@ -48,7 +48,10 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 class Desk:
-    """All of the user's runs. One that does not respond is reported once, and does not hide the others."""
+    """Lists and answers the questions of all of the user's runs.
+
+    A run that does not respond is reported once, and does not hide the others.
+    """
 
     def __init__(self) -> None:
         self._reported: set[str] = set()

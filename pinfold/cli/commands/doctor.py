@@ -60,7 +60,7 @@ def trial_lines(findings: Sequence[trial.Finding], verbose: bool) -> Iterator[st
 
 
 def show_trial(settings: Settings | None, verbose: bool) -> tuple[str | None, list[trial.Finding] | None]:
-    """Gives the name of the wall and the findings, each if there is any."""
+    """Runs the trial in a scratch sandbox and prints it. Gives the wall's name and the findings, if any."""
     with make_scratch(os.environ) as scratch:
         planned = experiments.prepare(scratch, baseline_pack())
         # The managed policy governs the scratch sandbox too, and may rule out its one allowed host.

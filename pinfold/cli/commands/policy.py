@@ -77,7 +77,7 @@ def rules(settings: Settings) -> Iterator[dict[str, Any]]:
 
 
 def summary(settings: Settings) -> dict[str, Any]:
-    """Variables go by name alone, since their values can be secrets."""
+    """The policy's settings as plain data. Variables go by name alone, since their values can be secrets."""
     return {
         "workspace": settings.workspace,
         "mode": settings.guard.files.mode,

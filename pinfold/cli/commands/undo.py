@@ -81,6 +81,7 @@ def name(causes: dict[str, str], lead: str, workspace: str) -> None:
 
 
 def to_snapshot(workspace: str, arguments: argparse.Namespace) -> int:
+    """Undoes a snapshot's run or, with `--snapshot`, all since that snapshot. Gives the exit status."""
     paths = [history.relative_path(path, os.getcwd(), workspace) for path in arguments.paths]
     with open_store(history.existing_folder(os.environ, workspace), complain) as store:
         found = history.compare(store, workspace, os.environ, arguments.snapshot, paths)

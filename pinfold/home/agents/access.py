@@ -12,9 +12,10 @@ _RESTRICTIONS = ("deny_read", "deny_write", "ask_read", "ask_write")
 
 
 class PresetReach:
-    """A preset reaches past the baseline, which hides its agent's files, but not past a person's rule.
+    """Says which of the user's files pinfold may read or change on an agent's behalf.
 
-    `points` are the names in the private home at which the wall shows something of the host's.
+    A preset reaches past the baseline, which hides its agent's files, but not past a person's rule. `points`
+    are the names in the private home at which the wall shows something of the host's.
     """
 
     def __init__(self, files: FilePolicy, workspace: str, points: Collection[str]) -> None:

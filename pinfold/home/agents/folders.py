@@ -45,11 +45,12 @@ def _flock(descriptor: int, operation: int) -> bool:
 
 
 class AgentFolders:
-    """In order: the constructor, `move_in`, after which `saved` is complete, and `close`.
+    """Fills the agents' private folders before a run, and carries their sessions back after it.
 
-    `store` is out of the tree's reach. It has the ledgers, a lock that runs take in turns, a lock for each
-    folder that its users share, and a shelf: a run without an agent's preset moves that agent's folder there,
-    sign-in and all, unless another run is using it. Each launch imports only what its changes call for.
+    In order: the constructor, `move_in`, after which `saved` is complete, and `close`. `store` is out of the
+    tree's reach. It has the ledgers, a lock that runs take in turns, a lock for each folder that its users
+    share, and a shelf: a run without an agent's preset moves that agent's folder there, sign-in and all,
+    unless another run is using it. Each launch imports only what its changes call for.
     """
 
     def __init__(self, settings: Settings, store: str, points: Collection[str]) -> None:
@@ -224,6 +225,7 @@ class AgentFolders:
         )
 
     def _seed(self, seed: AgentFiles, known: dict[str, Any]) -> list[str]:
+        """Brings one seed's copies up to date, unless the `known` stamps show no change. Gives any notes."""
         # Few files depend on the keys, and a plugin's thousands are not copied anew for one.
         keys = ([it[-8:] for it in self._variables] if seed.secrets else [], self._gateways)
         recipe = f"{zlib.crc32(ascii((MAKER, seed, self._moves, keys)).encode()):x}"

@@ -39,9 +39,10 @@ def without_ours(content: bytes) -> bytes:
 def tell(
     entries: Iterable[Instructions], folder: HostileFolder, home: str, points: Collection[str]
 ) -> dict[str, str]:
-    """Gives the variables that name the files. The tree has the private `folder` at `home`.
+    """Writes pinfold's instructions into each entry's file, and gives the variables that name the files.
 
-    The `points` in it show the user's own files, and are left alone. What else a file holds stays.
+    The tree has the private `folder` at `home`. The `points` in it show the user's own files, and are left
+    alone. What else a file holds stays.
     """
     variables = {}
     for entry in entries:

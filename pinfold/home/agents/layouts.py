@@ -52,7 +52,7 @@ class SessionLayout:
 
 
 class ClaudeCode(SessionLayout):
-    """`projects/NAME/UUID.jsonl`. The folders `app/two` and `app-two` have the same NAME."""
+    """Claude Code's sessions: `projects/NAME/UUID.jsonl`. `app/two` and `app-two` have the same NAME."""
 
     _LONGEST_NAME = 200  # A longer one is cut, and gets a hash.
     _CONVERSATION = ("user", "assistant", "system", "attachment", "summary", "custom-title", "ai-title")
@@ -86,7 +86,7 @@ class ClaudeCode(SessionLayout):
 
 
 class Codex(SessionLayout):
-    """`sessions/YEAR/MONTH/DAY/rollout-TIME-UUID.jsonl`, for all projects together.
+    """Codex's sessions: `sessions/YEAR/MONTH/DAY/rollout-TIME-UUID.jsonl`, for all projects together.
 
     A resumed session takes its sandbox from its records, not from config.toml. So they are rewritten each
     way: inside there is none, and a session that comes back is read-only until the user says otherwise.
@@ -164,7 +164,10 @@ class Codex(SessionLayout):
 
 
 class GeminiCli(SessionLayout):
-    """`tmp/NAME/chats/session-*.jsonl`. Each side picks its own NAME, and marks it with the project."""
+    """Gemini CLI's sessions: `tmp/NAME/chats/session-*.jsonl`.
+
+    Each side picks its own NAME, and marks it with the project.
+    """
 
     def _projects(self, side: HostileFolder, top: str) -> dict[str, str]:
         marks = ((it, side.read(f"{top}/{it}/.project_root", 4096)) for it in sorted(side.names(top)))

@@ -72,7 +72,7 @@ class Seeder:
         self._variables, self._gateways = variables, gateways
 
     def update(self, files: Mapping[str, SeedFile], ledger: dict[str, Any], recipe: str) -> Iterator[str]:
-        """Yields what the user should be told. A file is made anew if it or the `recipe` has changed."""
+        """Copies each file anew if it or the `recipe` has changed. Yields what the user should be told."""
         seed, room = self._seed, MOST_BYTES
         for name in sorted({*files, *ledger, *([""] if seed.set else [])}):
             found, known, inner = files.get(name), ledger.get(name, {}), seed.inner + name

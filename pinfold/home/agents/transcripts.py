@@ -36,7 +36,7 @@ def _whole_lines(content: bytes) -> bytes:
 
 
 class Transcripts:
-    """The sessions under `source` outside, and under `inner` in the private home.
+    """Copies transcripts both ways between `source` outside and `inner` in the private home.
 
     For each, the `ledger` has a mark of both files from when they last said the same. Each then gets only
     what the other has added, since Codex indexes a transcript by byte offsets. The ledger also remembers
@@ -52,6 +52,7 @@ class Transcripts:
         self.new: dict[str, list[str]] = {"inside": [], "real": []}  # The keys that each side has just got.
 
     def hand_in(self) -> None:
+        """Copies the user's new and grown transcripts in, but over none that has changed inside."""
         inside = dict(self._layout.find(self._home, self._inner))
         for key, name in self._layout.find(self._real, self._top):
             known, path = self._ledger.get(key), f"{self._real.root}/{name}"

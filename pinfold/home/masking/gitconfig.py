@@ -12,7 +12,7 @@ NAMED_BY_THE_USER = ("alias", "pretty")
 
 
 def mask_git_config(text: str, masker: Masker) -> str:
-    """Includes stay in the copy, and are reported whatever their condition."""
+    """A git config with stand-ins. Includes stay in it, and are reported whatever their condition."""
     try:
         settings = gitconfig.parse(text.encode("utf-8", "surrogateescape"))
     except ValueError:

@@ -15,7 +15,10 @@ def child_text(element: minidom.Element, name: str) -> str:
 def mask_element(
     element: minidom.Element, masker: Masker, key: Key, place: str, urls: dict[str, str]
 ) -> None:
-    """`urls` has the address of each mirror and repository by its id, which a `<server>` refers to."""
+    """Masks an element's attributes, text and children in place.
+
+    `urls` has the address of each mirror and repository by its id, which a `<server>` refers to.
+    """
     identifier = child_text(element, "id")
     key = (*key, element.tagName, identifier) if identifier else (*key, element.tagName)
     if element.tagName == "server":

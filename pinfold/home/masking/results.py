@@ -36,6 +36,8 @@ class MaskedFile(NamedTuple):
 
 
 class MaskedVariable(NamedTuple):
+    """A variable's value with stand-ins, and the credentials that they replace."""
+
     value: str
     credentials: tuple[Credential, ...]
 

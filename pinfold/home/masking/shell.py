@@ -41,7 +41,7 @@ class Script:
         self.delimiters: list[str] = []
 
     def commands(self, closer: str = "", variable: str = "") -> str:
-        """Up to and with `closer`. `variable` is the one that the commands' output is assigned to."""
+        """Reads commands up to and with `closer`. `variable` is the one that their output is assigned to."""
         start, depth, array = self.position, 0, ""
         pieces: list[str] = []
         words: list[str] = []

@@ -77,7 +77,10 @@ def show(notice: Notice, environ: Mapping[str, str], guard: Policy, waits: Calla
 
 
 def _notify(notice: Notice, address: str, waits: Callable[[], bool]) -> str | None:
-    """By the Desktop Notifications Specification. Any program can send a signal, so its sender is checked."""
+    """Shows a notification over D-Bus, and gives the button that was pressed, if any.
+
+    By the Desktop Notifications Specification. Any program can send a signal, so its sender is checked.
+    """
     from jeepney import DBusAddress, HeaderFields, MatchRule, message_bus, new_method_call
     from jeepney.io.blocking import open_dbus_connection
     from jeepney.wrappers import unwrap_msg

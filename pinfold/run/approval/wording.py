@@ -61,6 +61,7 @@ def actor(chain: Sequence[ProcessInfo]) -> str:
 
 
 def wish(record: Record, home: str) -> str:
+    """What the attempt would do, as the words that follow "wants to"."""
     if record.kind == "http":
         return f"send {quoted(clip(record.operation, 300))} to {quoted(endpoint(record.target, record.port))}"
     if record.kind in HOST_KINDS:

@@ -15,7 +15,10 @@ _END = re.compile(rb"[\x07\x1b\x03]|\xc2?\x9c")
 
 
 class ClipboardFilter:
-    """Empties each such answer, so that a program which waits for one goes on. No key is ever held back."""
+    """Empties the terminal's answers about the clipboard, on their way to the command.
+
+    A program that waits for one goes on, and no key is ever delayed.
+    """
 
     def __init__(self) -> None:
         self._recent = b""

@@ -37,9 +37,10 @@ def is_pipe(descriptor: int) -> bool:
 
 
 class TerminalRelay:
-    """The relay's state. Call `prepare`, select(2) on what it gives, then `transfer`.
+    """Relays bytes between the user's terminal and the command's, and shows questions between them.
 
-    One thread at a time may use it. OSError or termios.error means that the terminal has gone.
+    Call `prepare`, select(2) on what it gives, then `transfer`. One thread at a time may use it. OSError or
+    termios.error means that the terminal has gone.
     """
 
     def __init__(self, outer: modes.OuterTerminal, master: int, replaces: tuple[int, ...], broker: Broker):

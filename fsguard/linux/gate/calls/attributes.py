@@ -22,7 +22,10 @@ _XATTR_NAME_MAX, _XATTR_SIZE_MAX = 255, 65536
 
 
 class Subject(NamedTuple):
-    """A path from `folder` or, where `address` is None, the descriptor `folder` itself."""
+    """The file whose attributes a call changes.
+
+    A path from `folder` or, where `address` is None, the descriptor `folder` itself.
+    """
 
     folder: int
     address: int | None = None

@@ -131,6 +131,7 @@ class Programs:
         self._doubted: dict[tuple[int, bytes, int], TrappedCall] = {}
 
     def execute(self, call: TrappedCall, folder: int, address: int, argv: int, flags: int) -> Outcome:
+        """Judges an exec by the read and command rules. If they allow it, the kernel performs it."""
         enforcer, called = self._enforcer, call.string(address)
         for file in enforcer.hooks.uncovered():
             enforcer.check(call, "read", file, UNEXAMINED)

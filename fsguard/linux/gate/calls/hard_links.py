@@ -247,7 +247,7 @@ class HardLinks:
             search.revisit(path)
 
     def prepare(self, call: TrappedCall, place: Place, content: bool, keeps: bool = True) -> bool:
-        """Call this before an allowed change to the file's `content`, or else to its attributes.
+        """Call this before an allowed change to a file's `content` or attributes. It may split the file.
 
         Afterwards `place` may refer to a copy. False if the call must wait: `review` hands it back later.
         With `keeps`, the journal keeps the file under each of its writable names.
@@ -314,6 +314,7 @@ class HardLinks:
         return is_writable or files.grant_beneath(folder) is not None
 
     def _split(self, call: TrappedCall, place: Place, paths: list[bytes], content: bool) -> None:
+        """Moves a file's writable names, the `paths`, to a copy. Refuses the call if it cannot."""
         if content and not os.access(place.pin(), os.W_OK):
             fail(errno.EACCES)  # As outside, so this is no block.
         if call.name.startswith("utime") and re.search(_PACK, place.path):

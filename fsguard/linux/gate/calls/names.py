@@ -114,6 +114,7 @@ class Names:
     def link(
         self, call: TrappedCall, old_folder: int, old_address: int, folder: int, address: int, flags: int
     ) -> int:
+        """Judges and performs linkat(2). Both names must be writable, and the old one readable."""
         if flags & ~(AT_SYMLINK_FOLLOW | AT_EMPTY_PATH):
             fail(errno.EINVAL)
         old = call.string(old_address)
@@ -171,6 +172,7 @@ class Names:
     def rename(
         self, call: TrappedCall, old_folder: int, old_address: int, folder: int, address: int, flags: int
     ) -> int:
+        """Judges both ends of renameat2(2) and performs it. What goes to a vetted name is checked."""
         if flags not in (0, _RENAME_NOREPLACE, _RENAME_EXCHANGE):
             fail(errno.EINVAL)
         with (

@@ -129,6 +129,7 @@ class Opening:
         return self._perform(call, place, flags, 0)
 
     def _write(self, call: TrappedCall, place: Place, flags: int, mode: int) -> Outcome:
+        """Judges and performs an open that may change a file. A vetted file's writer gets a draft instead."""
         enforcer, access = self._enforcer, flags & os.O_ACCMODE
         device = place.type == stat.S_IFCHR and place.path.startswith(b"/dev/")
         stream = self._is_stream(call, place, access)

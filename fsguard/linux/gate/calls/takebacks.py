@@ -44,11 +44,17 @@ class _Step(NamedTuple):
 
 
 class _Steps(list[_Step]):
+    """One process's steps, and about how many bytes they take."""
+
     size = 0
 
 
 class Takebacks:
-    """The steps of the latest few processes. Of any but git's, it keeps the last removal of a vetted file."""
+    """Remembers what git's checkouts have overwritten, to put it back if one of their files is refused.
+
+    It has the steps of the latest few processes. Of any but git's, it keeps the last removal of a vetted
+    file.
+    """
 
     def __init__(self, resolver: PathResolver, enforcer: Enforcer, write: Write) -> None:
         self._resolver, self._enforcer, self._write = resolver, enforcer, write

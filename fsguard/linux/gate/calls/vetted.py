@@ -271,7 +271,10 @@ class VettedFiles:
             self.land(call, place, verdict, Content(mode, content), times, draft)
 
     def _vet(self, call: TrappedCall, place: Place, verdict: Verdict, new: Content | None) -> Content | None:
-        """Returns only if the change may be made, and gives what is there now."""
+        """Checks a vetted file's `new` content, and proposes to the supervisor what is not plainly harmless.
+
+        Returns only if the change may be made, and gives what is there now.
+        """
         assert verdict.vetting
         takes_links = verdict.vetting.covers or verdict.is_project_setting
         if place.unlinked or place.type not in (0, stat.S_IFREG, *[stat.S_IFLNK] * takes_links):

@@ -192,7 +192,10 @@ class Core:
                 folders.add(files, path)
 
     def _read_notes(self, text: bytes) -> None:
-        """Each note is four words, and an absolute path or a slash and an inode's number."""
+        """Turns the C core's notes of the calls that it has served into events and the journal's records.
+
+        Each note is four words, and an absolute path or a slash and an inode's number.
+        """
         grouped = collections.defaultdict(list)
         for note in text.split(b"\0")[:-1]:
             head, _, rest = note.partition(b"/")
