@@ -165,7 +165,7 @@ def reads_a_borrowed_blob(git, tmp_path):
 def test_a_wrapper_may_start_a_git_with_libraries_of_its_own(tmp_path, need, last):
     (top := tmp_path / "portable").mkdir()
     real = confined._installation(need("git"))
-    for path in (real.program, *(it for it in real.code if "/libz.so" in it)):
+    for path in (it for it in real.code if re.search(r"/(git$|libz|libpcre|libiconv|libcrypto)", it)):
         shutil.copy(path, top / re.sub(r"(\.so\.\d+).*", r"\1", os.path.basename(path)))
     (top / "wrapper").write_text(f'#!/bin/sh\ntop=$(dirname "$0"); export LD_LIBRARY_PATH=$top\n{last}\n')
     (top / "wrapper").chmod(0o755)

@@ -97,3 +97,11 @@ def test_one_object_cannot_answer_for_the_next(tmp_path, shell, passes):
 def test_a_blob_may_be_larger_than_git_may_allocate(tmp_path, shell, passes):
     shell("truncate -s 260M c; git add c")
     assert passes(*loose(tmp_path, shell, "c"))
+
+
+def test_objects_are_in_doubt_if_no_git_can_check_them(tmp_path, shell, passes, need):
+    paths = loose(tmp_path, shell, "a")
+    changes = [Change(str(it), None, FileState(it.lstat().st_mode)) for it in paths]
+    assert passes(*paths)
+    for git in (None, ConfinedGit(need("false"), bool), ConfinedGit(f"{tmp_path}/absent", bool)):
+        assert list(forgeries.in_doubt(changes, git, {"HOME": str(tmp_path)})) == [f"{tmp_path}/.git"]
