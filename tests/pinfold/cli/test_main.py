@@ -1,5 +1,6 @@
 """The manual agrees with the command line, and `run` loads no feature that it does not use."""
 
+import importlib.util
 import re
 import subprocess
 import sys
@@ -41,6 +42,7 @@ def test_every_public_name_and_srt_key_is_documented():
 def test_run_imports_no_unused_feature():
     source = "import sys, pinfold.cli.commands.running, pinfold.run.supervision; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", source], cwd=ROOT, text=True).split())
-    features = ("api", "learn", "limits", "snapshot", "doctor", "config.srt", "log.export")
+    features = ("api", "doctor", "learn", "reports", "review", "run.limits", "srt", "undo")
+    assert all(importlib.util.find_spec(f"pinfold.{name}") for name in features)
     assert "pinfold.log.writer" in loaded
     assert loaded.isdisjoint({"psutil", "asyncio", "tomlkit", *(f"pinfold.{name}" for name in features)})
