@@ -1,5 +1,6 @@
 """All that a run needs to know of its policy, as one value."""
 
+import os
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Literal, NamedTuple
@@ -7,8 +8,10 @@ from typing import Literal, NamedTuple
 from egress.rules.hosts import HostPolicy, HostRule
 from egress.rules.pushes import PushPolicy
 from egress.rules.requests import RequestPolicy, RequestTable
+from fsguard.rules.paths import PRIVATE
 from fsguard.rules.policy import Policy
 from fsguard.rules.verdict import Action
+from pinfold import imports
 from pinfold.policy.limits import Limit
 
 
@@ -245,3 +248,15 @@ class Settings(NamedTuple):
     unasked: RequestPolicy = RequestPolicy(())  # What `accounts.allow` lists.
     pushes: PushPolicy | None = None  # None where no layer speaks of pushes.
     remotes: tuple[str, ...] = ()  # Further URLs that count as the repository's remotes.
+
+
+def is_open(settings: Settings, path: str) -> bool:
+    """Whether the tree may change a path. Its private /tmp is not the one that the supervisor sees."""
+    spellings = (os.fsencode(spell(path)) for spell in (os.path.abspath, os.path.realpath))
+    verdicts = (settings.guard.files.decide("write", each) for each in spellings)
+    return any(verdict.action != "deny" and verdict is not PRIVATE for verdict in verdicts)
+
+
+def import_path(settings: Settings) -> list[str]:
+    """Where a helper finds libraries. It loads once the tree has run, so in no folder that is open to it."""
+    return [it for it in imports.library_folders() if not is_open(settings, os.path.join(it, "h2"))]

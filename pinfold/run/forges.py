@@ -12,8 +12,8 @@ from pinfold.accounts.vouching import Case, Ruling, Signer, rule
 from pinfold.log.groups import subject
 from pinfold.log.hints import allow_line
 from pinfold.log.record import Answer, Record
-from pinfold.policy.settings import Settings
-from pinfold.run.outlet import Outlet, is_open
+from pinfold.policy.settings import Settings, is_open
+from pinfold.run.outlet import Outlet
 
 # Is given the words of the next step, or else why the request is refused.
 OnRuling = Callable[[tuple[str, ...], str], None]

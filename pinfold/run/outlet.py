@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING
 from egress.rules.hosts import LOCALHOST, HostPolicy
 from egress.rules.requests import RequestPolicy
 from egress.transport.upstream import parse_upstream
-from fsguard.rules.paths import PRIVATE
-from pinfold import imports, places
+from pinfold import places
 from pinfold.accounts.gathering import gather
 from pinfold.accounts.remotes_ledger import own_repository
 from pinfold.accounts.supply import Exchange, Gathered, LaunchFacts, Supply, fixed
 from pinfold.errors import PinfoldError
 from pinfold.log.record import Record
-from pinfold.policy.settings import Settings
+from pinfold.policy.settings import Settings, import_path, is_open
 
 if TYPE_CHECKING:
     from egress.inspect.setup import Inspection
@@ -45,9 +44,7 @@ class Outlet:
         self, settings: Settings, environ: Mapping[str, str], salt: str = "", home: "RunHome | None" = None
     ) -> None:
         self._at_launch, self.environ = settings.proxy, environ
-        # The proxy loads while the command runs, so never from a folder that the command can write.
-        folders = imports.library_folders()
-        self.import_path = [folder for folder in folders if not is_open(settings, os.path.join(folder, "h2"))]
+        self.import_path = import_path(settings)
         self._paths: dict[str, str] = {}
         try:
             self.upstream = parse_upstream(settings.proxy.upstream, environ)
@@ -194,10 +191,3 @@ class Outlet:
         if settings.proxy._replace(requests=self._at_launch.requests) != self._at_launch:
             return False
         return self.inspection.can_apply(requests) if self.inspection else not requests.tables
-
-
-def is_open(settings: Settings, path: str) -> bool:
-    """Whether the tree may change a path. Its private /tmp is not the one that the supervisor sees."""
-    spellings = (os.fsencode(spell(path)) for spell in (os.path.abspath, os.path.realpath))
-    verdicts = (settings.guard.files.decide("write", each) for each in spellings)
-    return any(verdict.action != "deny" and verdict is not PRIVATE for verdict in verdicts)

@@ -14,9 +14,9 @@ from pinfold.errors import PinfoldError
 from pinfold.interpreter import Helper
 from pinfold.log.record import Answer, Record
 from pinfold.policy.compile.git import Repository
-from pinfold.policy.settings import Settings
+from pinfold.policy.settings import Settings, is_open
 from pinfold.requests.call import MacHolding
-from pinfold.run.outlet import Outlet, is_open
+from pinfold.run.outlet import Outlet
 from pinfold.run.services import Services
 
 if TYPE_CHECKING:

@@ -27,7 +27,7 @@ from pinfold.accounts.supply import LaunchFacts
 from pinfold.home.launch import RunHome
 from pinfold.loading import load_settings
 from pinfold.policy.options import Options
-from pinfold.run.outlet import is_open
+from pinfold.policy.settings import is_open
 from tests.e2e.harness.issuer import MARK, Issuer
 
 KEY = "dummy-Zq81xKp04LmWv7Rt55Ab"
