@@ -55,8 +55,8 @@ class AgentFolders:
 
     def __init__(self, settings: Settings, store: str, points: Collection[str]) -> None:
         self._plan, self._workspace, self.store = settings.home, settings.workspace, store
-        self.home = HostileFolder(self._plan.folder)
         self.access = PresetReach(settings.guard.files, settings.workspace, points)
+        self._settings, self.home = settings, HostileFolder(self._plan.folder)
         self._starts = (settings.workspace, self._plan.start)
         self._moves: dict[str, str] = {}
         self._users: dict[str, int] = {}
@@ -288,10 +288,10 @@ class AgentFolders:
 
         if first["real"]:
             folder, name = os.path.split(source)
-            reindex_codex(HostileFolder(folder), name, first["real"][0], is_hostile=False)
+            reindex_codex(HostileFolder(folder), name, first["real"][0], self._settings, is_hostile=False)
             first["real"] = []
         if first["inside"] and self._is_only_user(entry):
-            reindex_codex(self.home, entry.inner, first["inside"].pop(), is_hostile=True)
+            reindex_codex(self.home, entry.inner, first["inside"].pop(), self._settings, is_hostile=True)
 
     def _database(
         self, entry: AgentFiles, source: str, known: dict[str, Any], wanted: dict[str, bool]
@@ -309,5 +309,7 @@ class AgentFolders:
 
         with self._ledger(entry) as ledger:
             directions = [name for name, is_wanted in wanted.items() if is_wanted]
-            opencode.exchange(source, self.home, entry.inner, self._starts, ledger, directions)
+            opencode.exchange(
+                source, self.home, entry.inner, self._starts, ledger, directions, self._settings
+            )
         known["state"] = ascii(state()) if wanted["in"] else ""

@@ -3,6 +3,7 @@
 The user's has every project's sessions, and tokens too, so rows are copied and never the file.
 """
 
+import itertools
 import json
 import os
 import sqlite3
@@ -10,10 +11,11 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from pinfold.home.agents import databases
+from pinfold.home.agents.databases import Database, DatabaseCopy, Row
 from pinfold.hostile import HostileFolder
+from pinfold.policy.settings import Settings
 from pinfold.policy.site import within
 
-Row = dict[str, Any]
 _NO_PROJECT = "global"
 _TIMES = ("time_created", "time_updated")
 # The columns that come back. Not among them: a session's permissions, and a project's start-up commands.
@@ -36,13 +38,14 @@ def exchange(
     starts: Sequence[str],
     ledger: dict[str, Any],
     directions: Collection[str],
+    settings: Settings,
 ) -> None:
     """Copies sessions "back", "in" or both. No agent may be running inside. Raises OSError.
 
     `starts` are as in `SessionLayout`. The `ledger` has the sessions that both sides have had, so that a
     deleted one does not return.
     """
-    with databases.copied(home, inner) as inside, databases.opened(source) as real:
+    with databases.copied(home, inner, settings) as inside, databases.opened(source, settings) as real:
         kinds = {it["name"]: it["type"] for it in inside.execute("SELECT * FROM sqlite_master")}
         if not kinds:
             ledger.clear()
@@ -61,36 +64,35 @@ def exchange(
     ledger |= dict.fromkeys(entered)
 
 
-def _select(database: sqlite3.Connection, table: str, column: str, value: object) -> list[Row]:
-    return database.execute(f"SELECT * FROM {table} WHERE {column} = ?", (value,)).fetchall()
+def _select(database: Database, table: str, column: str, value: object) -> list[Row]:
+    return list(database.execute(f"SELECT * FROM {table} WHERE {column} = ?", (value,)))
 
 
-def _columns(database: sqlite3.Connection, table: str) -> set[str]:
+def _columns(database: Database, table: str) -> set[str]:
     return {it["name"] for it in database.execute(f"PRAGMA table_info({table})")}
 
 
-def _insert(database: sqlite3.Connection, table: str, rows: Iterable[Row], conflict: str = "IGNORE") -> None:
+def _insert(database: Database, table: str, rows: Iterable[Row], conflict: str = "IGNORE") -> None:
     """Leaves out the columns that the table lacks. No column's name may come from the sandbox."""
     columns = _columns(database, table)
-    for row in rows if columns else ():
-        names = [name for name in row if name in columns]
+    shapes = itertools.groupby(rows if columns else (), lambda row: [name for name in row if name in columns])
+    for names, alike in shapes:
         listed, marks = ", ".join(f'"{name}"' for name in names), ", ".join("?" * len(names))
-        database.execute(
-            f"INSERT OR {conflict} INTO {table} ({listed}) VALUES ({marks})", [row[it] for it in names]
-        )
+        values = ([row[it] for it in names] for row in alike)
+        database.executemany(f"INSERT OR {conflict} INTO {table} ({listed}) VALUES ({marks})", values)
 
 
-def _sessions(database: sqlite3.Connection, workspace: str) -> dict[str, Row]:
+def _sessions(database: Database, workspace: str) -> dict[str, Row]:
     rows = database.execute("SELECT * FROM session")
     return {row["id"]: row for row in rows if within(os.path.normpath(row["directory"]), workspace)}
 
 
-def _touch(database: sqlite3.Connection, session: Row) -> None:
-    query = "UPDATE session SET time_updated = :time_updated WHERE id = :id AND time_updated < :time_updated"
-    database.execute(query, session)
+def _touch(database: Database, session: Row) -> None:
+    query = "UPDATE session SET time_updated = ? WHERE id = ? AND time_updated < ?"
+    database.execute(query, [session[it] for it in ("time_updated", "id", "time_updated")])
 
 
-def _copy_schema(real: sqlite3.Connection, inside: sqlite3.Connection) -> None:
+def _copy_schema(real: sqlite3.Connection, inside: DatabaseCopy) -> None:
     for row in real.execute(
         "SELECT * FROM sqlite_master WHERE sql NOT NULL AND name NOT LIKE 'sqlite%'"
     ).fetchall():
@@ -100,7 +102,7 @@ def _copy_schema(real: sqlite3.Connection, inside: sqlite3.Connection) -> None:
 
 
 def _hand_in(
-    real: sqlite3.Connection, inside: sqlite3.Connection, workspace: str, known: Collection[str]
+    real: sqlite3.Connection, inside: DatabaseCopy, workspace: str, known: Collection[str]
 ) -> list[str]:
     present, entered = _sessions(inside, workspace), []
     for name, session in _sessions(real, workspace).items():
@@ -120,7 +122,7 @@ def _hand_in(
 
 
 def _carry_back(
-    inside: sqlite3.Connection, real: sqlite3.Connection, starts: Sequence[str], known: Collection[str]
+    inside: DatabaseCopy, real: sqlite3.Connection, starts: Sequence[str], known: Collection[str]
 ) -> list[str]:
     """Only adds rows, and only to sessions that are this project's in the user's database."""
 
@@ -142,12 +144,23 @@ def _carry_back(
                 continue
             add("session", [session])
         _touch(real, session)
-        add("message", filter(_is_conversation, _select(inside, "message", "session_id", name)))
-        messages = {it["id"] for it in _select(real, "message", "session_id", name)}
-        parts = filter(_is_conversation, _select(inside, "part", "session_id", name))
-        add("part", (it for it in parts if it["message_id"] in messages))
+        add("message", _added_rows(inside, real, "message", name))
+        messages = set(_ids(real, "message", name))
+        add("part", (it for it in _added_rows(inside, real, "part", name) if it["message_id"] in messages))
         returned.append(name)
     return returned
+
+
+def _ids(database: Database, table: str, session: str) -> list[object]:
+    return [it["id"] for it in database.execute(f"SELECT id FROM {table} WHERE session_id = ?", (session,))]
+
+
+def _added_rows(inside: DatabaseCopy, real: sqlite3.Connection, table: str, session: str) -> list[Row]:
+    """The session's rows that only the copy has. It may answer with any, so each is checked here."""
+    present = set(_ids(real, table, session))
+    wanted = ((it,) for it in _ids(inside, table, session) if it not in present)
+    rows = inside.executemany(f"SELECT * FROM {table} WHERE id = ?", wanted)
+    return [it for it in rows if it["session_id"] == session and _is_conversation(it)]
 
 
 def _claim_project(real: sqlite3.Connection, session: Row, workspace: str, ours: Iterable[Row]) -> bool:

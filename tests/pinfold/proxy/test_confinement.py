@@ -1,4 +1,4 @@
-"""The proxy, the inspectors and the reader of a push have few rights, and the supervisor trusts none.
+"""The proxy, the inspectors and the readers of a push and a database have few rights, and none is trusted.
 
 Each test starts the real entry point, with the step that would serve replaced by code that misbehaves.
 """
@@ -45,7 +45,7 @@ TRIES = {
 }
 ATTEMPTS = """
 import fcntl, json, os, resource, socket, sys
-from pinfold.proxy import {module} as entry
+import pinfold.{module} as entry
 
 async def attempt(*_):
     worked = []
@@ -55,22 +55,25 @@ async def attempt(*_):
             worked.append(name)
         except OSError:
             pass
-    print(json.dumps(worked), flush=True)
+    print(json.dumps([worked, "mitmproxy" in sys.modules]), flush=True)
 
 entry.serve = attempt if hasattr(entry, "asyncio") else lambda _: next(attempt().__await__(), None)
 entry.main()
 """
 PROCESSES = {
-    "main": ["read its code", "dial"],
-    "mitm": ["read its code"],
-    "push": ["read its code"],
+    "proxy": "proxy.main",
+    "mitmproxy": "proxy.mitm",
+    "registries": "proxy.mitm",
+    "push": "proxy.push",
+    "database": "home.agents.database_process",
 }
 
 
 @pytest.mark.linux
-@pytest.mark.parametrize("module", PROCESSES)
-def test_a_process_can_do_only_its_job(tmp_path, module):
-    expected = PROCESSES[module]
+@pytest.mark.parametrize("process", PROCESSES)
+def test_a_process_can_do_only_its_job(tmp_path, process):
+    expected = ["read its code", "dial"] if process == "proxy" else ["read its code"]
+    simple = ("ok.test",) if process == "registries" else ()
     (tmp_path / "private").write_text("dummy")
     near, far = socket.socketpair()
     with (
@@ -82,15 +85,15 @@ def test_a_process_can_do_only_its_job(tmp_path, module):
     ):
         facts = {"folder": tmp_path, "port": server.getsockname()[1], "pid": os.getpid()}
         tries = {name: line.format(**facts, inherited=inherited.fileno()) for name, line in TRIES.items()}
-        Channel(near, ()).send(MitmSetup(make_authority(["ok.test"]), "", ()), [near.fileno()])
-        source = ATTEMPTS.format(module=module)
+        Channel(near, ()).send(MitmSetup(make_authority(["ok.test"]), "", (), simple), [near.fileno()])
+        source = ATTEMPTS.format(module=PROCESSES[process])
         output = subprocess.check_output(
             [sys.executable, "-c", source, json.dumps(tries)],
             stdin=far,
             pass_fds=[inherited.fileno()],
             cwd=imports.ROOT,
         )
-    assert json.loads(output) == expected
+    assert json.loads(output) == [expected, process == "mitmproxy"]
     assert (tmp_path / "private").read_text() == "dummy"
 
 
