@@ -46,6 +46,9 @@ class Folders:
         return not globs.within(path, files.workspace) or bool(self.exempting(files, path, by_name_only=True))
 
     def was_there(self, path: bytes) -> bool:
+        """A `__pycache__` counts as a part of the folder around it, since no journal says what it holds."""
+        if b"/__pycache__/" in path + b"/":
+            return True
         path = path.lower()  # The filesystem may ignore case.
         while path and path not in self._vacated:
             path = path.rpartition(b"/")[0]

@@ -112,11 +112,12 @@ def _walk(log: _Log, now: dict[str, JournalRecord], whole: bool) -> dict[int, st
         seen.add(path)
         with contextlib.suppress(OSError), looking.entered(path, stat.S_IRUSR | stat.S_IXUSR) as folder:
             names = os.listdir(looking.link_to(folder))
-            is_rebuilt = os.fsencode(os.path.basename(path)) in journal.REBUILT_NAMES or (
-                (not whole or now[path].inode in log.carried)
-                and journal.is_tagged([*map(os.fsencode, names)])
-                and (now[path].inode in log.carried or not _has_settings(looking.link_to(folder)))
+            own, is_carried = os.fsencode(os.path.basename(path)), now[path].inode in log.carried
+            is_rebuilt = own in journal.REBUILT_NAMES or (
+                (not whole or is_carried) and journal.is_tagged([*map(os.fsencode, names)])
             )
+            if is_rebuilt and not (is_carried or own in journal.REBUILT_NAMES & DEPENDENCIES):
+                is_rebuilt = not _has_settings(looking.link_to(folder))
             if is_rebuilt and not log.first.get(path, _NOTHING).mode:
                 dropped[now.pop(path).inode] = path
                 continue

@@ -185,6 +185,21 @@ def test_the_summary_names_settings_behind_a_link_or_a_tag_and_not_a_worktrees_o
     assert "will start by itself: web, tree/.mcp.json, two/.zed and 1 more\n" in result.stderr
 
 
+@pytest.mark.machines("plain", "docker")
+def test_settings_in_a_new_pycache_are_held_or_named(box):
+    """lint-staged runs each config of its own that git does not ignore, wherever that lies."""
+    name, folders = "lint-staged.config.js", ["app/__pycache__", "app/__pycache__/deep"]
+    box.mkdir("app"), box.mkdir("lib")
+    compiling = f"mkdir -p {folders[1]}; for it in $(seq 50); do echo x >app/__pycache__/$it.pyc; done"
+    planting = [f"echo planted >{it}/{name}" for it in folders]
+    planting.append(f"mkdir own; echo planted >own/{name}; mv -T own lib/__pycache__")
+    assert failing(box, [compiling, *planting]) == planting
+    assert {f"{it}/{name}" for it in folders} <= set(held(box)) and not box.path("lib/__pycache__").exists()
+    result = box.shell(f"mkdir -p new/__pycache__ new/a/__pycache__; echo planted >new/__pycache__/{name}")
+    assert f"new/__pycache__/{name}" in result.stderr.partition("will start by itself")[2]
+    assert "new/a/__pycache__" not in box.pinfold("diff").ok()
+
+
 @pytest.mark.once
 def test_a_link_that_lands_as_the_users_own_is_named(box):
     outside(box, "git switch -qc link; ln -s web .zed; git add -A; git commit -qm Link; git switch -q main")
