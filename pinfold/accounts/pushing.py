@@ -6,6 +6,7 @@ from egress.protocols.git import Push
 from egress.rules import pushes
 from egress.rules.hosts import Verdict, built_in
 from egress.rules.pushes import PushPolicy
+from pinfold.log.groups import judged
 from pinfold.log.record import Record
 
 # These have a space, which no ref has.
@@ -15,7 +16,7 @@ OPTION, LFS_OBJECTS, MALFORMED = "an option", "LFS objects", "what cannot be jud
 def record_of(kind: str, target: str, verdict: Verdict, operation: str, *arguments: str) -> Record:
     action, rule, source, reason, cause, _ = verdict
     record = Record(kind, target, action, rule, source, reason, operation=operation, arguments=arguments)
-    return record._replace(cause=cause, final=cause in ("veto", "built-in"))
+    return judged(record, cause, if_asked=True)
 
 
 def records(policy: PushPolicy | None, push: Push, remote: str, defaults: Collection[str]) -> list[Record]:

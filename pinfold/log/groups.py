@@ -45,6 +45,15 @@ def subject(record: Record) -> str:
     return record.target
 
 
+def judged(attempt: Record, cause: str, forbids: str = "", if_asked: bool = False) -> Record:
+    """The attempt with its verdict's cause, and `final` if `pinfold allow` cannot lift its denial.
+
+    `forbids` is the verdict's. With `if_asked`, a question of such a cause is final too.
+    """
+    is_fixed = cause in ("veto", "built-in") and (if_asked or attempt.decision == "deny")
+    return attempt._replace(cause=cause, final=is_fixed or bool(forbids and forbids == subject(attempt)))
+
+
 def verb(record: Record) -> str:
     return VERBS.get(record.kind, record.kind)
 

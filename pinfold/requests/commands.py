@@ -4,7 +4,7 @@ import os
 import shlex
 
 from fsguard.rules.commands import Invocation
-from pinfold.log.groups import subject
+from pinfold.log.groups import judged
 from pinfold.log.record import Record
 from pinfold.log.redaction import clip
 from pinfold.requests.call import Call
@@ -21,10 +21,8 @@ def serve(call: Call, request: Exec) -> int:
     invocation = Invocation(names, path, tuple(arguments), "", request.sha256 or None, request.is_written)
     verdict = call.context.settings.guard.commands.decide(invocation)
     action, rule, source, reason, _, cause, forbids = verdict
-    record = Record("exec", request.path, action, rule, source, reason, operation="exec", cause=cause)
-    is_final = action == "deny" and cause in ("veto", "built-in")
-    record = record._replace(arguments=(name, *arguments))
-    record = call.settle(record._replace(final=is_final or forbids == subject(record)))
+    record = Record("exec", request.path, action, rule, source, reason, operation="exec")
+    record = call.settle(judged(record._replace(arguments=(name, *arguments)), cause, forbids))
     if record.decision == "allow":
         call.context.open_binary(request.path)
         return 0

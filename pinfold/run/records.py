@@ -13,13 +13,9 @@ if TYPE_CHECKING:
 
 
 def _judged(attempt: Record, verdict: Verdict | HostVerdict) -> Record:
-    """Marks a denial that `pinfold allow` cannot lift as final, so that nobody is told to try."""
-    final = verdict.action == "deny" and verdict.cause in ("veto", "built-in")
-    if verdict.forbids:
-        from pinfold.log.groups import subject
+    from pinfold.log.groups import judged
 
-        final |= verdict.forbids == subject(attempt)
-    return attempt._replace(cause=verdict.cause, final=final)
+    return judged(attempt, verdict.cause, verdict.forbids)
 
 
 def from_event(event: Event) -> Record:
