@@ -45,6 +45,7 @@ from fsguard.wall import (
 
 # `log stream` prints a heading once it listens, and its lines come a little after their denials.
 _LOG_START_SECONDS, _LOG_LAG_SECONDS = 1.0, 0.15
+_ADOPTING_SECONDS = 5.0
 # `sandbox-exec` exits with 65 or 71, and dyld aborts. A trial then tells whether the profile is to blame.
 _LAUNCH_FAILURES = (65, 71, -signal.SIGABRT)
 _UNSEEN = "Endpoint Security did not show the command to the gate, so it was not started"
@@ -162,7 +163,8 @@ class SeatbeltWall:
         """
         if self._gate:
             self._policy = self._plan.adapt(policy)
-            self._gate.send(self._policy)
+            if not self._gate.is_confirmed(self._policy, _ADOPTING_SECONDS):
+                return "unconfirmed"
         elif profile.gate_rules(policy) != profile.gate_rules(self._at_launch):
             return "part"
         try:

@@ -102,7 +102,12 @@ class EndpointSecurityGate:
                 self._client.subscribe(patient, decoding.OTHER_EVENTS, floor)
                 self._report(Watching())
         elif isinstance(order, Policy):
-            self._watch = self._watch._replace(policy=order)
+            with self._lock:  # No event is then still being judged by the older one.
+                self._watch = self._watch._replace(policy=order)
+            if descriptors:  # See `MacHelper.is_confirmed`.
+                os.write(descriptors[1], b"y")
+            for descriptor in descriptors:
+                os.close(descriptor)
         elif isinstance(order, Release):
             with self._lock:
                 self._answer(order)

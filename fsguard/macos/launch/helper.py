@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import signal
 import socket
 from collections.abc import Mapping, Sequence
@@ -41,6 +42,19 @@ class MacHelper:
         # `receive` is where the loss is reported.
         with contextlib.suppress(OSError):
             self._channel.send(message, descriptors)
+
+    def is_confirmed(self, message: object, seconds: float) -> bool:
+        """Sends it with a pipe, and tells whether a byte has come through that in time.
+
+        The process gets both ends, so that a late confirmation raises no SIGPIPE there.
+        """
+        confirmed, confirm = os.pipe()
+        with open(confirmed, "rb", buffering=0) as pipe:
+            with open(confirm, "wb"):
+                self.send(message, [confirmed, confirm])
+            waiting = select.poll()
+            waiting.register(pipe, select.POLLIN)
+            return bool(waiting.poll(seconds * 1000) and pipe.read(1))
 
     def receive(self) -> object:
         try:

@@ -268,6 +268,22 @@ def test_with_the_gate_a_question_waits_for_its_answer(box):
     assert (refused.returncode, refused.stdout) == (126, "") and "`echo no`" in refused.stderr
 
 
+def test_allow_says_applied_only_once_the_gate_has_confirmed_it(box):
+    box.mac.install_gate()
+    box.policy(commands={"deny": ["touch -c", "mkdir -p"]})
+    process = box.start("sh", "-c", "echo $PPID; read _")
+    gate = psutil.Process(int(process.stdout.readline())).parent()
+    gate.suspend()
+    try:
+        said = box.pinfold("allow", "--exec", "touch -c a").ok()
+    finally:
+        gate.resume()
+    assert "has not taken it up yet" in said and "applied" not in said
+    assert box.pinfold("allow", "--exec", "mkdir -p a").ok().endswith(": applied\n")
+    process.communicate("\n")
+    assert process.returncode == 0
+
+
 def test_a_command_can_be_ended_while_it_waits_to_start(box):
     box.mac.install_gate()
     box.configure(commands={"ask": ["touch"]})
