@@ -125,6 +125,8 @@ def test_the_c_core_serves_plain_removals_where_the_caller_means_them_and_undo_r
     assert in_c > 250 and in_python < 150
     assert (os.listdir(box.path("a")), os.listdir(box.path("b"))) == ([], ["stays"])
     assert "link/" not in box.pinfold("diff").ok()
+    # A kept file's name ends in its time. The core writes no sign, so one before 1970 is Python's.
+    assert {int(it.name.split("_")[3]) for it in box.home.rglob("journals/*/*_*_*_*")} == {1, *kept.values()}
     box.pinfold("undo", "--yes").ok()
     assert {name: box.path(name).stat().st_mtime_ns for name in kept} == kept
     assert all(box.read(name) == name for name in (*kept, "a/linked"))
