@@ -85,7 +85,8 @@ class Layout(NamedTuple):
 
 
 def folders_above(path: bytes) -> Iterator[bytes]:
-    while path != (path := os.path.dirname(path)):
+    """From the parent of an absolute path up to the root."""
+    while path != (path := path.rpartition(b"/")[0] or b"/"):
         yield path
 
 
@@ -100,8 +101,10 @@ def in_view(covers: Sequence[Cover], files: FilePolicy, layout: Layout) -> tuple
 
 
 def _nearest(mounts: Sequence[Mount], path: bytes) -> Mount:
-    slashed = path + b"/"
-    return next(it for it in reversed(mounts) if it.path == b"/" or slashed.startswith(it.path + b"/"))
+    for mount in reversed(mounts):
+        if path.startswith(mount.path) and globs.within(path, mount.path):
+            return mount
+    return mounts[0]
 
 
 def _bases(rules: Iterable[PathRule], *kinds: Kind) -> set[tuple[bytes, bool]]:

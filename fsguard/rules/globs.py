@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 ANY_DEPTH = b"**"
 
-_TOKEN = re.compile(rb"\\(.)|(\*+)|(\?)|\[([!^]?)(\]?[^\]]*)\]|(.)", re.DOTALL)
+_TOKEN = re.compile(rb"\\(.)|(\*+)|(\?)|\[([!^]?)(\]?[^\]]*)\]|(.[^\\*?[]*)", re.DOTALL)
 # `?` is one character, which in UTF-8 is a lead byte and its continuation bytes.
 _CHARACTER = rb".[\x80-\xbf]*+"
 
@@ -23,19 +23,23 @@ class Component(NamedTuple):
     fragment: bytes = b""
 
 
+def has_special(pattern: bytes) -> bool:
+    """Whether it has a wildcard or a backslash."""
+    return pattern.translate(None, b"\\*?[") != pattern
+
+
 def escape(path: bytes) -> bytes:
     """The pattern that matches exactly this path."""
-    if path.translate(None, b"\\*?[") == path:
-        return path
-    return re.sub(rb"([\\*?\[])", rb"\\\1", path)
+    return re.sub(rb"([\\*?\[])", rb"\\\1", path) if has_special(path) else path
 
 
 @functools.lru_cache(maxsize=1024)
 def _component(text: bytes) -> Component:
+    """Compiles one name of a pattern. A name with nothing but escapes is still a literal."""
+    if not has_special(text):
+        return Component(text, text)
     if text == ANY_DEPTH:
         return Component(text)
-    if text.translate(None, b"\\*?[") == text:
-        return Component(text, literal=text)
     fragments, runs = [b""], [b""]
     for escaped, star, question, negation, members, plain in _TOKEN.findall(text):
         if escaped or plain:

@@ -61,7 +61,7 @@ class Entry(NamedTuple):
     details: tuple[tuple[str, Any], ...] = ()
 
     def detail(self, name: str) -> Any:
-        return dict(self.details).get(name)
+        return dict(self.details).get(name) if self.details else None
 
 
 class PolicyKey(NamedTuple):

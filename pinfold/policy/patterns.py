@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from fsguard.rules import globs
+from fsguard.rules.globs import has_special
 
 MOST_LINKS = 40
 VARIABLE = re.compile(r"\\.|\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(?::-([^}]*))?\}|\{)", re.ASCII)
@@ -27,14 +28,9 @@ class Resolution(NamedTuple):
     aliases: tuple[bytes, ...] = ()
 
 
-def has_special(pattern: bytes) -> bool:
-    return pattern.translate(None, b"\\*?[") != pattern
-
-
 def literal(path: str) -> bytes:
     """The pattern that matches exactly this path."""
-    encoded = os.fsencode(path)
-    return globs.escape(encoded) if has_special(encoded) else encoded
+    return globs.escape(os.fsencode(path))
 
 
 def quote(path: str) -> str:
@@ -58,6 +54,7 @@ class PatternResolver:
         self._variables = variables
         self._links: dict[bytes, bytes | None] = {}
         self._real = {b"": True}
+        self._values: dict[str, str] = {}
 
     def resolve(self, text: str, base: str) -> Resolution:
         """Where an entry of a policy leads, with relative paths starting at `base`. Raises ValueError."""
@@ -75,7 +72,10 @@ class PatternResolver:
             text = "$HOME" + text[1:]
         elif text.startswith("~"):
             raise ValueError(f"only `~/` is expanded; write the path in full, or `./{text}`")
-        return VARIABLE.sub(self._value, text) if "$" in text else text
+        return VARIABLE.sub(self._known_value, text) if "$" in text else text
+
+    def _known_value(self, found: re.Match[str]) -> str:
+        return self._values.get(found[0]) or self._values.setdefault(found[0], self._value(found))
 
     def _value(self, found: re.Match[str]) -> str:
         if found[0] == "${":
@@ -92,6 +92,10 @@ class PatternResolver:
         """Follow the links in the part before the first wildcard. Raises ValueError for a bad pattern."""
         is_real = pattern.startswith(b"/") and not has_special(pattern) and self._is_real(pattern)
         return Resolution(pattern) if is_real else self._walk(pattern)
+
+    def real_path(self, path: str) -> str:
+        """As `os.path.realpath`, but quick for a path without links."""
+        return path if path.startswith("/") and self._is_real(os.fsencode(path)) else os.path.realpath(path)
 
     def _is_real(self, path: bytes) -> bool:
         """Whether it has no link and no dots. Most of the baseline lies in a few folders, which are known."""

@@ -240,7 +240,7 @@ def lay(mounts: Sequence[Mount], trees: Mapping[Mount, int | None], view: Layout
             elif mount.kind == "private":
                 _lay_empty(mount.path, 0o1777, make)
             elif mount.kind != "host":
-                leads_on = any(it != mount and globs.within(it.path, mount.path) for it in mounts)
+                leads_on = any(it.path.startswith(mount.path + b"/") for it in mounts)
                 _lay_empty(mount.path, 0o111 if leads_on else 0, make)
         except OSError as error:
             # What the host removed since the plan was made needs no lid.

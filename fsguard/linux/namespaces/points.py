@@ -47,13 +47,15 @@ def pinned(path: bytes) -> contextlib.AbstractContextManager[int]:
 
 
 def _make(folder: int, name: bytes, what: int | bytes, mode: int = 0) -> None:
-    with contextlib.suppress(FileExistsError):
+    try:
         if isinstance(what, bytes):
             os.symlink(what, name, dir_fd=folder)
         elif what == stat.S_IFDIR:
             os.mkdir(name, mode, dir_fd=folder)
         else:
             os.mknod(name, what, dir_fd=folder)
+    except FileExistsError:
+        pass
 
 
 def _clear(folder: int, name: bytes) -> None:
@@ -137,15 +139,15 @@ def _put_link(folder: int, name: bytes, target: bytes) -> None:
 
 def _wired(way: bytes, names: FolderContents) -> FolderContents:
     """The same names, with a tripwire in place of each folder and file."""
-    closed = {name: _SHUT[what] for name, what in names.items() if what in _SHUT}
-    closed = {name: it for name, it in closed.items() if os.path.join(way, name) not in _PROBED}
+    top = way.rstrip(b"/") + b"/"
+    closed = {name: _SHUT[it] for name, it in names.items() if it in _SHUT and top + name not in _PROBED}
     if not closed or way in _PROBED or way.startswith(b"/run/"):
         return names
     os.close(_open_as(_SHUT[stat.S_IFDIR], True, 0))
     with _closing(_open_as(WIRES + way, True, 0o755)) as folder:
         for name, target in closed.items():
             _make(folder, name, target)
-    return names | {name: os.path.join(WIRES + way, name) for name in closed}
+    return names | {name: WIRES + top + name for name in closed}
 
 
 def _furnish_home(path: bytes, names: FolderContents) -> None:

@@ -100,8 +100,9 @@ def build_settings(site: Site, layers: Sequence[Layer]) -> Settings:
     """Compile the layers, which start with the baseline and end with the managed policy."""
     managed.refuse_misplaced_keys(layers, discovery.user_folder(site.environ))
     managed.refuse_forbidden_keys(layers)
-    survey = implied.survey(site, layers, child_environment(layers, site.environ, site.cache))
-    paths = PathCompiler([*layers, *network.hiding_layers(layers)], survey, PatternResolver(site.variables))
+    resolver = PatternResolver(site.variables)
+    survey = implied.survey(site, layers, child_environment(layers, site.environ, site.cache), resolver)
+    paths = PathCompiler([*layers, *network.hiding_layers(layers)], survey, resolver)
     sockets = dict(socket_routes(layers, paths))
     routes, is_private = list(sockets.values()), not paths.opens_home
     files = paths.policy(routes, home.own_rules(site, layers) if is_private else ())

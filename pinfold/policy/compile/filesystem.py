@@ -15,7 +15,7 @@ from pinfold.policy.compile.implied import Survey, system_layer
 from pinfold.policy.discovery import POLICY_FILE
 from pinfold.policy.keys import Entry
 from pinfold.policy.layers import Layer, setting, vetoes, without_answered
-from pinfold.policy.patterns import PatternResolver, Resolution, UnsetVariable, floats, has_special, literal
+from pinfold.policy.patterns import PatternResolver, Resolution, UnsetVariable, floats, literal
 
 GRANTS = ("read", "write", "run")
 DENIALS = ("deny_read", "deny_write")
@@ -277,7 +277,7 @@ class PathCompiler:
             for path in self.existing(layer, key, entry.match)
             if not self.is_planted(path)
         ]
-        traced = list(self._trace_layer(system_layer(self._survey, tools, self.is_planted)))
+        traced = list(self._trace_layer(system_layer(self._survey, tools, self._resolver, self.is_planted)))
         self._system_routes = [item.route for item in traced]
         grants = [(item.layer, rule) for item in traced for rule in self._spellings(item)]
         # Of the many shipped denials, only those on the way to one of these grants are compiled here.
@@ -286,7 +286,7 @@ class PathCompiler:
             rule
             for rule in rules
             if "read" in EFFECTS[rule.kind]
-            if has_special(rule.pattern) or b"\0" + rule.pattern in opened
+            if globs.has_special(rule.pattern) or b"\0" + rule.pattern in opened
         ]
         return self._reopening_nothing(grants, [everything, *hiding])
 
@@ -344,7 +344,7 @@ def without_idle_denials(
         if rule.origin != "baseline" or rule.kind not in DENIALS or not path.startswith(home + b"/"):
             return False
         is_near = path.startswith(in_home) or any(it.startswith(path) for it in in_home)
-        return not (is_near or has_special(path) or os.path.lexists(rule.pattern))
+        return not (is_near or globs.has_special(path) or os.path.lexists(rule.pattern))
 
     return [(layer, rule) for layer, rule in rules if not is_idle(rule)]
 

@@ -14,7 +14,7 @@ from pinfold.policy.compile import git
 from pinfold.policy.compile.toolchains import Toolchains
 from pinfold.policy.keys import Entry
 from pinfold.policy.layers import Layer, Owner, matches
-from pinfold.policy.patterns import quote
+from pinfold.policy.patterns import PatternResolver, quote
 from pinfold.policy.site import Site, within
 
 # Python looks for these at every start, before pinfold can narrow its imports.
@@ -52,14 +52,16 @@ class Survey(NamedTuple):
     notes: list[str]
 
 
-def survey(site: Site, layers: Sequence[Layer], environment: Mapping[str, str]) -> Survey:
+def survey(
+    site: Site, layers: Sequence[Layer], environment: Mapping[str, str], resolver: PatternResolver
+) -> Survey:
     """Look at the machine once. The first of `layers` is the baseline, and `environment` is the command's."""
-    code, repository = imported_code(site), git.find_repository(site.workspace)
+    code, repository = imported_code(site, resolver), git.find_repository(site.workspace)
     return Survey(
         site,
         environment,
         repository,
-        workspace_layer(site, repository, layers[0]),
+        workspace_layer(site, repository, layers[0], resolver),
         core_layer(site, layers, code),
         [*variable_paths(environment), *filter(os.path.exists, search_path(environment))],
         code_notes(site, code) + search_path_notes(site),
@@ -100,7 +102,9 @@ def project_root(site: Site, repository: git.Repository | None) -> str:
     return repository.checkout if repository and not is_broad(repository.checkout, site) else site.workspace
 
 
-def workspace_layer(site: Site, repository: git.Repository | None, baseline: Layer) -> Layer:
+def workspace_layer(
+    site: Site, repository: git.Repository | None, baseline: Layer, resolver: PatternResolver
+) -> Layer:
     """Opens the workspace and its cache, and protects git's files and the folders on PATH.
 
     It counts as the user's own, so that a user who hides HOME can still work in a repository there.
@@ -110,7 +114,7 @@ def workspace_layer(site: Site, repository: git.Repository | None, baseline: Lay
     on_path = [
         folder
         for folder in search_path(site.environ)
-        if not within(real := os.path.realpath(folder), site.workspace)
+        if not within(real := resolver.real_path(folder), site.workspace)
         and not within(site.workspace, real)
         and not within(site.home, real)
     ]
@@ -127,13 +131,15 @@ def workspace_layer(site: Site, repository: git.Repository | None, baseline: Lay
     )
 
 
-def system_layer(survey: Survey, tools: Iterable[str], is_planted: Callable[[str], bool]) -> Layer:
+def system_layer(
+    survey: Survey, tools: Iterable[str], resolver: PatternResolver, is_planted: Callable[[str], bool]
+) -> Layer:
     """What is opened so that programs work: system folders, toolchains, and the paths of `home.tools`."""
     site, environment = survey.site, survey.environment
     system = [path for path in SYSTEM_PROGRAMS if os.path.isdir(path)]
     tools = [path for path in tools if not is_broad(path, site)]
-    is_open = [*map(os.path.realpath, (*system, *tools)), site.workspace, site.cache]
-    toolchains = Toolchains(site.home, site.workspace, is_open, is_planted)
+    is_open = [*map(resolver.real_path, (*system, *tools)), site.workspace, site.cache]
+    toolchains = Toolchains(site.home, site.workspace, is_open, resolver.real_path, is_planted)
     toolchains.add_folders(search_path(environment))
     root = project_root(site, survey.repository)
     python = os.path.realpath(sys.executable)
@@ -163,16 +169,16 @@ def own_python(program: str) -> list[str]:
     return [program, *filter(os.path.exists, (f"{library}.so.1.0", f"{library}.dylib"))]
 
 
-def imported_code(site: Site) -> dict[str, str]:
+def imported_code(site: Site, resolver: PatternResolver) -> dict[str, str]:
     """Where the next pinfold gets its code. Each path has its real one."""
     root = os.path.dirname(os.path.dirname(discovery.SHIPPED))
     paths = [sys.prefix, sys.base_prefix, sys.executable, f"{sys.prefix}/pyvenv.cfg", discovery.SHIPPED]
     paths += [os.path.join(root, package) for package in PACKAGES]
     if python_site.ENABLE_USER_SITE:
         paths.append(python_site.getusersitepackages())
-    for folder in map(os.path.realpath, sys.path):
+    for folder in map(resolver.real_path, sys.path):
         holds_work = within(folder, site.workspace) and not folder.endswith("-packages")
-        if holds_work or within(site.workspace, folder) or is_broad(folder, site):
+        if holds_work or within(site.workspace, folder) or within(site.home, folder):
             # `python -m` and PYTHONPATH put folders on the path that the sandbox is there to change.
             paths += [os.path.join(folder, name) for name in (*PACKAGES, *START_UP_MODULES)]
         else:
@@ -182,7 +188,7 @@ def imported_code(site: Site) -> dict[str, str]:
     return {
         os.path.abspath(path): real
         for path in paths
-        if not within(site.workspace, real := os.path.realpath(path)) and not within(site.home, real)
+        if not within(site.workspace, real := resolver.real_path(path)) and not within(site.home, real)
     }
 
 

@@ -32,16 +32,22 @@ class Toolchains:
     """
 
     def __init__(
-        self, home: str, workspace: str, open_folders: Iterable[str], is_planted: Callable[[str], bool]
+        self,
+        home: str,
+        workspace: str,
+        open_folders: Iterable[str],
+        real_path: Callable[[str], str],
+        is_planted: Callable[[str], bool],
     ) -> None:
         self.paths: dict[str, None] = {}
         self._home, self._workspace, self._is_planted = home, workspace, is_planted
+        self._real_path = real_path
         self._open = tuple(f"{folder}/" for folder in open_folders)
         self._seen: set[str] = set()
 
     def add_folders(self, folders: Iterable[str]) -> None:
         for folder in filter(os.path.isdir, folders):
-            real = os.path.realpath(folder)
+            real = self._real_path(folder)
             if self._is_settled(real):
                 self.paths[folder] = None
                 if real == "/usr/local/bin":
@@ -97,7 +103,7 @@ class Toolchains:
                 self._add_program(entry.path)
 
     def _add_program(self, path: str) -> None:
-        real = os.path.realpath(path)
+        real = self._real_path(path)
         if self._is_settled(real) or not os.path.isfile(real) or not os.access(real, os.X_OK):
             return
         if self._is_planted(path):
