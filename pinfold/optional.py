@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from fsguard.rules.policy import JournalPlan
 from pinfold import places
+from pinfold.errors import PinfoldError
 from pinfold.policy.options import Options
 from pinfold.policy.settings import Settings
 
@@ -66,7 +67,6 @@ def takes_snapshot(settings: Settings, asked: bool) -> bool:
 def conclude_snapshot(settings: Settings, asked: bool, environ: Mapping[str, str]) -> None:
     """For when the tree has ended. If this fails, an undo goes back to the whole snapshot."""
     if takes_snapshot(settings, asked):
-        from pinfold.errors import PinfoldError
         from pinfold.undo import history
 
         with contextlib.suppress(OSError, PinfoldError):

@@ -31,7 +31,10 @@ class Vetting(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """A decision. `rule`, `source` and `reason` are text for people, so code looks at `cause` instead."""
+    """A decision. `rule` and `source` name its rule, and `reason` explains it.
+
+    All three are worded for people. Code tells one kind of verdict from another by `cause`.
+    """
 
     action: Action
     rule: str

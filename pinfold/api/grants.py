@@ -37,10 +37,10 @@ def widened(options: Options, grants: ExactGrants, settings: Settings) -> Option
     if settings.approval.policy == "never":
         why = settings.forbidden.get("questions", 'approval.policy is "never"')
         raise PinfoldError(f"a call cannot have grants of its own, as {why}.", EXIT_REFUSED)
-    if settings.taint.action != "allow":
+    if settings.after_secret_read.action != "allow":
         raise PinfoldError(
             "a call cannot have grants of its own, as it would escape network.after_secret_read "
-            f"({settings.taint.source}).",
+            f"({settings.after_secret_read.source}).",
             EXIT_REFUSED,
         )
     for target, verdict in _verdicts(grants, settings):

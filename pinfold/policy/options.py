@@ -1,7 +1,7 @@
 """The flags that shape a policy, shared by every command that loads one."""
 
 import os
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from pinfold.errors import PinfoldError
 
@@ -12,8 +12,18 @@ MODES = ("strict", "compat", "permissive")
 LARGEST_SRT_FILE = 16 << 20
 # Each a key of the policy, and an entry for its list.
 Granted = tuple[tuple[str, str], ...]
-APPLIED = "applied"  # What a run says of a change that it has taken up whole.
-APPLIED_BUT_PROGRAMS = "applied, but a program in a path that was just opened can start only in the next run"
+# How far a run has taken up a changed policy: as far as its wall has, or not at all.
+Reload = Literal["whole", "but programs", "part", "unconfirmed", "other workspace", "other proxy"]
+RELOADS: dict[Reload, str] = {
+    "whole": "applied",
+    "but programs": "applied, but a program in a path that was just opened can start only in the next run",
+    "part": "some of the change needs a restart",
+    "unconfirmed": "the gate has not taken it up yet. If a question is waiting, it does so after the answer",
+    "other workspace": "the workspace or the mode has changed, which needs a restart",
+    "other proxy": (
+        "the inspected hosts, the secrets or the upstream proxy have changed, which needs a restart"
+    ),
+}
 
 
 class SrtFile(NamedTuple):

@@ -7,7 +7,7 @@ import shutil
 import sys
 from collections.abc import Sequence
 
-from egress.rules import hosts
+from egress.rules import hosts, pushes
 from egress.rules.names import join_host_port, normalise, parse_port, split_authority, split_host_port
 from egress.rules.requests import NO_RULES
 from fsguard.programs import HostProgramReader
@@ -82,8 +82,6 @@ def on_request(settings: Settings, text: str) -> tuple[str, Verdict]:
 
 
 def on_push(settings: Settings, text: str, default_branches: Sequence[str]) -> tuple[str, Verdict]:
-    from egress.rules import pushes
-
     update = pushes.RefUpdate(pushes.full_name(text.removeprefix(":")), deletes=text.startswith(":"))
     if not pushes.is_ref(update.ref):
         raise PinfoldError(f"`{text}` names no ref: write `agent/fix`, `refs/tags/v1`, or `:old` to delete")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Literal, NamedTuple
 
-from egress.rules.hosts import HostPolicy, HostRule
+from egress.rules.hosts import HostPolicy, HostRule, Narrowing, Verdict
 from egress.rules.pushes import PushPolicy
 from egress.rules.requests import RequestPolicy, RequestTable
 from fsguard.rules.paths import PRIVATE
@@ -116,7 +116,7 @@ class Approval(NamedTuple):
     timeout: float = 120.0
 
 
-class Taint(NamedTuple):
+class AfterSecretRead(NamedTuple):
     """What becomes of an allowed connection once a read was let through `ask_read`.
 
     Hosts that `exempt` allows keep their verdict. `source` is the file that chose `action`.
@@ -125,6 +125,15 @@ class Taint(NamedTuple):
     action: Action
     source: str
     exempt: HostPolicy
+
+    def narrow(self, hosts: HostPolicy, secret: str) -> HostPolicy:
+        """`secret` is the first such file, or empty while there is none."""
+        if not secret or self.action == "allow":
+            return hosts
+        verdict = Verdict(
+            self.action, "after_secret_read", self.source, f"this run has read {secret}", "veto"
+        )
+        return hosts.replace(narrowing=Narrowing(verdict, self.exempt.rules))
 
 
 class SettingsCopy(NamedTuple):
@@ -220,7 +229,7 @@ class Settings(NamedTuple):
     environment: dict[str, str]
     expose: tuple[int | str, ...]  # Ports, ranges and "*". See `keys.port_range`.
     approval: Approval
-    taint: Taint
+    after_secret_read: AfterSecretRead
     notes: tuple[str, ...]
     cache: str
     presets: tuple[str, ...]

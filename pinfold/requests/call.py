@@ -27,6 +27,7 @@ from pinfold.escape import printable
 from pinfold.interpreter import Helper
 from pinfold.log.groups import Group
 from pinfold.log.record import Answer, Record
+from pinfold.policy.options import Reload
 from pinfold.policy.settings import Settings
 from pinfold.requests import caller
 
@@ -100,7 +101,7 @@ class Context(Protocol):
 
     def settings_with(self, *granted: tuple[str, str]) -> Settings: ...
 
-    def grant(self, *granted: tuple[str, str]) -> str: ...
+    def grant(self, *granted: tuple[str, str]) -> Reload: ...
 
     def ask(self, record: Record, done: Callable[[Answer], None]) -> None: ...
 

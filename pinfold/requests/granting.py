@@ -9,7 +9,7 @@ from pinfold.log.groups import PATH_KINDS, literal_rule, spell
 from pinfold.log.record import OUTCOMES, REQUEST, Record
 from pinfold.log.redaction import clip
 from pinfold.policy import discovery, edit
-from pinfold.policy.options import APPLIED, APPLIED_BUT_PROGRAMS
+from pinfold.policy.options import RELOADS
 from pinfold.policy.settings import HomePlan
 from pinfold.policy.site import within
 from pinfold.requests.call import Call, RefusedError
@@ -70,8 +70,8 @@ def serve(call: Call, request: Grant) -> int:
     later = "A new run has it" + f" after: pinfold allow {words}" * (record.answer.choice != "project")
     if request.kind == "env":
         raise RefusedError(f"the user agreed, but a variable cannot reach a run under way. {later}")
-    if (outcome := context.grant((addition.key, rule))) not in (APPLIED, APPLIED_BUT_PROGRAMS):
-        raise RefusedError(f"the user agreed, but {outcome}, so it may still be blocked. {later}")
-    caveat = f" It is {outcome}." * (outcome != APPLIED)
+    if (outcome := context.grant((addition.key, rule))) not in ("whole", "but programs"):
+        raise RefusedError(f"the user agreed, but {RELOADS[outcome]}, so it may still be blocked. {later}")
+    caveat = f" It is {RELOADS[outcome]}." * (outcome != "whole")
     call.write(f"The user has allowed {words}.{caveat} Try again.\n".encode())
     return 0

@@ -62,8 +62,6 @@ class Job:
     def run(self, arguments: Sequence[str]) -> int:
         signals = self._catch_signals()
         self._start(arguments)
-        import pinfold.run.proxy_process  # noqa: F401  It loads while the reaper confines the command.
-
         while True:
             report = self._supervision.wait(signals)
             if isinstance(report, Exited):

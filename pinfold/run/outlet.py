@@ -36,10 +36,6 @@ class Outlet:
     Make it after the wall has forked, so that no process of the wall's holds the CA's key or a secret.
     """
 
-    NEEDS_RESTART = (
-        "the inspected hosts, the secrets or the upstream proxy have changed, which needs a restart"
-    )
-
     def __init__(
         self, settings: Settings, environ: Mapping[str, str], salt: str = "", home: "RunHome | None" = None
     ) -> None:

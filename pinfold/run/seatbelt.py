@@ -21,7 +21,6 @@ from pinfold.policy.keys import port_range
 from pinfold.policy.settings import Settings
 from pinfold.run import expose, macos_tools
 from pinfold.run.shims import ShimmedWall, ShimPlan, plan_shims
-from pinfold.run.taint import after_secret_read
 
 SYSTEM = System()
 
@@ -34,15 +33,15 @@ def _host_ports(settings: Settings) -> frozenset[int | None]:
     hosts = settings.hosts
     if "local-ports" in settings.macos_allow:
         hosts = hosts.replace(rules=(*hosts.rules, parse_rule("localhost:*", "allow", "macos.allow")))
-    tainted = after_secret_read(hosts, settings.taint, "a secret")
-    groups = [hosts.rules, *hosts.vetoes, hosts.ceiling or (), settings.taint.exempt.rules]
+    narrowed = settings.after_secret_read.narrow(hosts, "a secret")
+    groups = [hosts.rules, *hosts.vetoes, hosts.ceiling or (), settings.after_secret_read.exempt.rules]
     inspected = RuleIndex(
         [table.host for table in settings.proxy.requests.tables]
         + [host for secret in settings.proxy.secrets for host in secret.hosts if host.action == "allow"]
     )
 
     def is_open(port: int) -> bool:
-        return tainted.decide("localhost", port).action == "allow" and not inspected.find("localhost", port)
+        return narrowed.decide("localhost", port).action == "allow" and not inspected.find("localhost", port)
 
     named = {port for index in (*map(RuleIndex, groups), inspected) for port in index.ports("localhost")}
     # Seatbelt does not reliably close one port where all are open.

@@ -16,18 +16,17 @@ from egress.rules.requests import RequestPolicy
 from pinfold.errors import PinfoldError
 from pinfold.log.record import Answer, Record
 from pinfold.log.writer import RunLog
-from pinfold.policy.options import Granted
+from pinfold.policy.options import RELOADS, Granted, Reload
 from pinfold.policy.settings import Settings
+from pinfold.proxy.messages import Role, Rules, Serve
 from pinfold.run.approval.broker import Broker, Question, is_probe
 from pinfold.run.control import ControlServer, Handlers
 from pinfold.run.outlet import Outlet
-from pinfold.run.taint import after_secret_read
+from pinfold.run.proxy_process import ProxyProcess
 
 if TYPE_CHECKING:
     from pinfold.policy.links import LinkSearch
-    from pinfold.proxy.messages import Role
     from pinfold.run.forges import Forges, OnRuling
-    from pinfold.run.proxy_process import ProxyProcess
 
 _MOST_PROBLEMS = 10
 
@@ -87,7 +86,7 @@ class Services:
         frontend: Frontend,
         outlet: Outlet,
         environ: Mapping[str, str],
-        reload: Callable[[], str],
+        reload: Callable[[], Reload],
         mirror: int | None = None,
     ) -> None:
         self.settings, self._frontend, self._outlet = settings, frontend, outlet
@@ -113,7 +112,7 @@ class Services:
         if settings.notifies and (sys.platform == "darwin" or "DBUS_SESSION_BUS_ADDRESS" in environ):
             self.broker.notify = self._notify
         try:
-            handlers = Handlers(self._questions, self.broker.answer, self.grant)
+            handlers = Handlers(self._questions, self.broker.answer, lambda: RELOADS[self.grant()])
             self._control = ControlServer(environ, workspace, self.log.run, handlers)
         except OSError as error:
             self.report_problem(f"`approve` and `allow` could not reach this run: {error.strerror}")
@@ -131,19 +130,16 @@ class Services:
         # Until somebody is there, an unlisted name does not even resolve. Their answers outlast them.
         if self.settings.asks_unlisted and (self._was_attended or self.broker.has_answerer()):
             hosts = hosts.replace(asks_but=self.settings.routine)
-        return after_secret_read(hosts, self.settings.taint, self._secret_read)
+        return self.settings.after_secret_read.narrow(hosts, self._secret_read)
 
     def start_proxy(
         self,
-        sockets: "Iterable[tuple[Role, int]]",
+        sockets: Iterable[tuple[Role, int]],
         *,
         token: str | None,
         only_announced: bool = False,
         real_addresses: bool = False,
     ) -> None:
-        from pinfold.proxy.messages import Rules, Serve
-        from pinfold.run.proxy_process import ProxyProcess
-
         inspection = self._outlet.inspection
         inspected, accounts = (inspection.hosts, inspection.accounts) if inspection else ((), ())
         options = (token, only_announced, real_addresses, search_domains(), accounts, self._outlet.preloads)
@@ -173,7 +169,7 @@ class Services:
         """The policy as its files are now, with what the user has granted for this run and these too."""
         return self._frontend.load((*self.granted, *granted))
 
-    def grant(self, *granted: tuple[str, str]) -> str:
+    def grant(self, *granted: tuple[str, str]) -> Reload:
         """Reload the policy, with these from now on. Says how far that worked."""
         with self._reloading:
             self.granted += granted
@@ -187,7 +183,7 @@ class Services:
         """Narrow the host rules as the policy says. The read may go on only if this gives True."""
         with self._changing_rules:
             self._secret_read = self._secret_read or path
-            return self.settings.taint.action == "allow" or self._apply()
+            return self.settings.after_secret_read.action == "allow" or self._apply()
 
     def note_paste(self) -> None:
         self.last_paste = time.monotonic()

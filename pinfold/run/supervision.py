@@ -21,12 +21,12 @@ from fsguard.wall import (
     SessionKind,
     Started,
     Stopped,
-    Uptake,
 )
 from pinfold.accounts.remotes_ledger import RemotesWatch
 from pinfold.log.record import Answer
-from pinfold.policy.options import APPLIED, APPLIED_BUT_PROGRAMS
+from pinfold.policy.options import Reload
 from pinfold.policy.settings import Settings
+from pinfold.proxy.messages import Role
 from pinfold.requests.door import Door
 from pinfold.run.outlet import Outlet
 from pinfold.run.records import from_event
@@ -35,19 +35,12 @@ from pinfold.run.start import Enclosure
 
 if TYPE_CHECKING:
     from fsguard.linux.wall import LinuxWall
-    from pinfold.proxy.messages import Role
     from pinfold.run.expose import ExposedPorts
     from pinfold.run.holding import Holder
     from pinfold.run.request_context import RequestContext
 
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy")
 _NOT_PROXIED = "localhost,127.0.0.1,::1,.localhost"
-_UPTAKES: dict[Uptake, str] = {
-    "whole": APPLIED,
-    "but programs": APPLIED_BUT_PROGRAMS,
-    "part": "some of the change needs a restart",
-    "unconfirmed": "the gate has not taken it up yet. If a question is waiting, it does so after the answer",
-}
 
 
 def proxy_variables(url: str, not_proxied: str = _NOT_PROXIED) -> dict[str, str]:
@@ -203,19 +196,19 @@ class Supervision:
         if not self.wall.shares_loopback:
             self.ports().grant(port)
 
-    def reload(self) -> str:
+    def reload(self) -> Reload:
         """Take up the policy's files as they are now, and say how far that worked."""
         settings, before = self.services.settings_with(), self.settings
         if (settings.workspace, settings.guard.files.mode) != (before.workspace, before.guard.files.mode):
-            return "the workspace or the mode has changed, which needs a restart"
+            return "other workspace"
         if not self.services.take_up(settings):
-            return Outlet.NEEDS_RESTART
+            return "other proxy"
         if self._ports:
             self._ports.review()
         uptake = self.home.update(settings, self.wall)
         is_fixed = _fixed_at_launch(settings) != _fixed_at_launch(before)
         is_fixed |= self.wall.name == "seatbelt" and settings.expose != before.expose
-        return _UPTAKES["part" if is_fixed else uptake]
+        return "part" if is_fixed else uptake
 
     def close(self) -> None:
         """End the tree. The log is complete after this."""
@@ -277,7 +270,7 @@ class Supervision:
         record = from_event(question.event)
 
         def done(answer: Answer) -> None:
-            # The proxy knows before the tree does, so no connection slips in between the read and the taint.
+            # The proxy knows before the tree does, so no connection slips in after the read.
             if answer.allowed and record.kind == "read" and not self.services.note_secret_read(record.target):
                 answer = Answer("error", answer.waited)
             self.services.record(record.answered(answer))

@@ -22,7 +22,6 @@ from fsguard.linux.layout import PUBLISHED, Layout, Mount
 from fsguard.linux.messages import Copy, Launch
 from fsguard.linux.mount_table import other_procs
 from fsguard.linux.namespaces import points
-from fsguard.rules import globs
 from fsguard.rules.policy import Cover
 from fsguard.wall import NamespacesRefusedError
 

@@ -65,7 +65,7 @@ def rules(settings: Settings) -> Iterator[dict[str, Any]]:
             final = rule.action == "deny" and any(rule in veto for veto in policy.vetoes)
             yield row(f"{section}.{rule.action}", rule.text, rule.source, rule.reason, final=final)
     yield from itertools.starmap(row, request_rows(settings.proxy))
-    for exempt in settings.taint.exempt.rules:
+    for exempt in settings.after_secret_read.exempt.rules:
         yield row("network.after_secret_read_allow", exempt.text, exempt.source, exempt.reason)
     for push in settings.pushes.rules if settings.pushes else ():
         yield row("git.push", push.text, push.source, push.reason)
@@ -93,7 +93,7 @@ def summary(settings: Settings) -> dict[str, Any]:
         "network.public_ranges": list(settings.hosts.public_ranges),
         "network.hosts": settings.hosts.fixed,
         "network.upstream": settings.proxy.upstream and str(parse_proxy(settings.proxy.upstream)),
-        "network.after_secret_read": settings.taint.action,
+        "network.after_secret_read": settings.after_secret_read.action,
         "approval.policy": settings.approval.policy,
         "approval.timeout": settings.approval.timeout,
         "audit.reads": settings.guard.audit_reads,

@@ -102,8 +102,8 @@ def serve(
 ) -> Services:
     """Until a signal comes, or the proxy fails."""
 
-    def reload() -> str:
-        return "applied" if services.take_up(frontend.load(())) else Outlet.NEEDS_RESTART
+    def reload() -> options.Reload:
+        return "whole" if services.take_up(frontend.load(())) else "other proxy"
 
     signalled, wake = os.pipe()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from egress.rules.hosts import HostPolicy, parse_rule
 from pinfold.errors import PinfoldError
 from pinfold.loading import load_settings
+from pinfold.policy.layers import BASELINE
 from pinfold.policy.options import Granted, Options
 from pinfold.policy.settings import Settings
 
@@ -16,7 +17,6 @@ LONGEST_LINE = 1 << 20
 
 def debug_text(settings: Settings) -> str:
     from pinfold.cli.commands.policy import lines
-    from pinfold.policy.layers import BASELINE
 
     return "\n".join(lines(settings, without=[BASELINE]))
 

@@ -124,7 +124,7 @@ def build_settings(site: Site, layers: Sequence[Layer]) -> Settings:
         withheld=tuple(offered(layers, site.environ).keys() - environment.keys()),
         expose=network.exposed_ports(layers),
         approval=managed.approval(layers),
-        taint=network.taint(layers),
+        after_secret_read=network.after_secret_read(layers),
         notes=tuple(dict.fromkeys([*managed.overruled(layers), *paths.notes, *survey.notes])),
         cache=site.cache,
         links_record=places.links_record(site.environ, site.workspace),

@@ -31,7 +31,7 @@ from pinfold.policy.compile.filesystem import PathCompiler
 from pinfold.policy.keys import Entry
 from pinfold.policy.layers import Layer, compile_entries, setting, vetoes, without_answered
 from pinfold.policy.patterns import floats
-from pinfold.policy.settings import ProxySettings, SecretSource, Taint
+from pinfold.policy.settings import AfterSecretRead, ProxySettings, SecretSource
 
 ACTIONS: tuple[Action, ...] = ("allow", "ask", "deny")
 VPN_CLASSES = ("benchmarking", "private", "carrier-grade NAT", "unique-local")
@@ -105,13 +105,13 @@ def host_policy(layers: Sequence[Layer]) -> HostPolicy:
     )
 
 
-def taint(layers: Sequence[Layer]) -> Taint:
+def after_secret_read(layers: Sequence[Layer]) -> AfterSecretRead:
     """Compile `network.after_secret_read`. If the managed policy sets it, only that can exempt a host."""
     action, source = setting(layers, "network.after_secret_read")
     exempt = list(compile_entries(layers, "network.after_secret_read_allow", partial(host_rule, "allow")))
     if any(layer.owner == "managed" and "network.after_secret_read" in layer.values for layer in layers):
         exempt = [(layer, rule) for layer, rule in exempt if layer.owner == "managed"]
-    return Taint(action, source, HostPolicy(rule for _, rule in exempt))
+    return AfterSecretRead(action, source, HostPolicy(rule for _, rule in exempt))
 
 
 def exposed_ports(layers: Sequence[Layer]) -> tuple[int | str, ...]:

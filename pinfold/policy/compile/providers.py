@@ -1,6 +1,5 @@
 """Compiles `accounts.*`: where an agent's keys may be sent, and where its sign-in is kept."""
 
-import fnmatch
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -9,7 +8,7 @@ from urllib.parse import urlsplit
 from egress.rules.hosts import HostRule, parse_rule
 from egress.rules.requests import RequestTable, parse_inspected_host, parse_request_rule
 from pinfold.policy.compile.agents import outside_path
-from pinfold.policy.compile.environment import offered
+from pinfold.policy.compile.environment import name_matcher, offered
 from pinfold.policy.keys import Entry
 from pinfold.policy.layers import Layer, compile_entries, matches
 from pinfold.policy.settings import AgentAccounts, Provider, SignInLayout
@@ -67,7 +66,7 @@ def agent_accounts(site: Site, layers: Sequence[Layer], taken: Sequence[str]) ->
         return parse_rule(entry.match, "allow", layer.source)
 
     providers = tuple(it for _, it in compile_entries(layers, "accounts.providers", build))
-    passed = named.union(*(fnmatch.filter(available, it) for it in named if "*" in it))
+    passed = named.union(filter(name_matcher(named).fullmatch, available))
     passed = passed.difference(taken, *(it.variables for it in providers))
     return AgentAccounts(
         providers,

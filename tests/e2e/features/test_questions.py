@@ -159,9 +159,9 @@ def test_on_the_runs_own_terminal_only_the_code_is_a_yes_and_the_child_sees_none
 def test_reading_a_secret_narrows_the_network(box, serve, setting):
     usual, exempt = serve(HttpServer("no.test")), serve(HttpServer("ok.test"))
     box.write(KEY, "dummy key\n")
-    taint = {"after_secret_read": setting, "after_secret_read_allow": [exempt.endpoint]}
+    narrowing = {"after_secret_read": setting, "after_secret_read_allow": [exempt.endpoint]}
     box.configure(
-        network=network(usual.endpoint, exempt.endpoint, **taint), filesystem={"ask_read": ["~/.ssh"]}
+        network=network(usual.endpoint, exempt.endpoint, **narrowing), filesystem={"ask_read": ["~/.ssh"]}
     )
     shell = Conversation(box)
     assert worked(shell.run(fetch(usual)))

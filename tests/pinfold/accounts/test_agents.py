@@ -251,6 +251,13 @@ def test_a_key_that_a_pattern_passes_is_the_users_own(user):
     assert user.run("codex", MY_KEY=KEY).arrives("api.openai.com", KEY) == KEY
 
 
+def test_only_a_star_is_special_in_a_pattern_that_passes_a_key(user):
+    user.write(".config/pinfold/config.toml", 'env.pass = ["MY_[AB]*", "OUR_*"]')
+    settings = user.run("codex", MY_A_KEY=KEY, OUR_KEY=KEY).settings
+    assert settings.proxy.agents.passed == ("OUR_KEY",)
+    assert "OUR_KEY" in settings.environment and "MY_A_KEY" not in settings.environment
+
+
 def test_a_clouds_own_credentials_are_renewed_once_the_policy_lets_any_through(user):
     user.sign_in("gemini-cli")
     form = urlencode({"grant_type": "refresh_token", "refresh_token": min(user.issuer.refresh_tokens)})

@@ -70,17 +70,17 @@ def test_network_settings(project):
     assert (loaded.hosts.private, loaded.hosts.fixed) == ({"*.corp.test"}, {"api.test": "127.0.0.2"})
     assert [rule.path for rule in loaded.guard.sockets] == [bytes(project.path("~/agent.sock"))]
     assert "$UNSET is not set" in loaded.notes[0]
-    assert loaded.taint.action == "ask"
-    assert loaded.taint.exempt.decide("model.test", 443).action == "allow"
+    assert loaded.after_secret_read.action == "ask"
+    assert loaded.after_secret_read.exempt.decide("model.test", 443).action == "allow"
     assert project.action(loaded, "host", "model.test") == "deny"
 
 
-def test_only_the_managed_file_makes_exceptions_to_its_own_taint(project):
+def test_only_the_managed_file_makes_exceptions_to_its_own_narrowing(project):
     project.managed.write_text(
         'network.after_secret_read = "deny"\nnetwork.after_secret_read_allow = ["a.test"]'
     )
-    taint = project.load('network.after_secret_read_allow = ["b.test"]').taint
-    assert (taint.action, [rule.host for rule in taint.exempt.rules]) == ("deny", ["a.test"])
+    narrowing = project.load('network.after_secret_read_allow = ["b.test"]').after_secret_read
+    assert (narrowing.action, [rule.host for rule in narrowing.exempt.rules]) == ("deny", ["a.test"])
 
 
 @pytest.mark.parametrize("mode", ["strict", "compat", "permissive"])
