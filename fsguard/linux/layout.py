@@ -298,9 +298,10 @@ def _listed_devices(files: FilePolicy) -> list[bytes]:
 
 
 def plan(policy: Policy, is_mounted: bool = False) -> Layout:
-    """Looks at the filesystem to see which paths exist, and changes nothing.
+    """The mounts, devices and kind of reads that carry out a policy.
 
-    Unless `is_mounted`, the mounts will not be made, and the private home stays where it is.
+    Looks at the filesystem to see which paths exist, and changes nothing. Unless `is_mounted`, the mounts
+    will not be made, and the private home stays where it is.
     """
     files, home = policy.files, policy.home
     writable, loose = _writable_roots(files)

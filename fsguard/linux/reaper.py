@@ -85,6 +85,7 @@ class Reaper:
                 _forward(pid, message)
 
     def _spawn(self, command: Command, streams: Sequence[int]) -> None:
+        """Forks a command, and watches the pipe on which it would report a failure to start."""
         # This process leads the session, since the kernel does not stop a process group that has no parent
         # in its session. Inside the namespace the caller's session has the id 0.
         if command.session != "shared" and os.getsid(0) != os.getpid():

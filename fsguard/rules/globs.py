@@ -35,7 +35,7 @@ def escape(path: bytes) -> bytes:
 
 @functools.lru_cache(maxsize=1024)
 def _component(text: bytes) -> Component:
-    """Compiles one name of a pattern. A name with nothing but escapes is still a literal."""
+    """Compiles one step of a pattern to a literal name or a regular expression. Raises ValueError."""
     if not has_special(text):
         return Component(text, text)
     if text == ANY_DEPTH:

@@ -135,13 +135,13 @@ class _Node:
 
     def copy(self, convert: Callable[[_PathMatch], _PathMatch | None]) -> "_Node | None":
         """This node and all beneath it, with each match converted or dropped. None if no match is left."""
-        twin = _Node(self.loops, self.searches)
-        twin.fragment = self.fragment
-        twin.matches = list(filter(None, map(convert, self.matches)))
-        twin.literals = {key: it for key, node in self.literals.items() if (it := node.copy(convert))}
-        twin.wildcards = {key: it for key, node in self.wildcards.items() if (it := node.copy(convert))}
-        twin.any_depth = self.any_depth and self.any_depth.copy(convert)
-        return twin if twin.matches or twin.literals or twin.wildcards or twin.any_depth else None
+        copy = _Node(self.loops, self.searches)
+        copy.fragment = self.fragment
+        copy.matches = list(filter(None, map(convert, self.matches)))
+        copy.literals = {key: it for key, node in self.literals.items() if (it := node.copy(convert))}
+        copy.wildcards = {key: it for key, node in self.wildcards.items() if (it := node.copy(convert))}
+        copy.any_depth = self.any_depth and self.any_depth.copy(convert)
+        return copy if copy.matches or copy.literals or copy.wildcards or copy.any_depth else None
 
 
 class Position(NamedTuple):
@@ -242,10 +242,10 @@ class FilePolicy:
 
     def with_rules(self, rules: Sequence[PathRule]) -> Self:
         """A copy that has these rules too. What a subclass has added stays."""
-        vars(twin := object.__new__(type(self))).update(vars(self))
+        vars(copy := object.__new__(type(self))).update(vars(self))
         kept = (self.vetoes, self.private, self.shared, self.fold_case, self.aliases)
-        FilePolicy.__init__(twin, self.mode, self.workspace, (*self.rules, *rules), *kept)
-        return twin
+        FilePolicy.__init__(copy, self.mode, self.workspace, (*self.rules, *rules), *kept)
+        return copy
 
     def decide(self, access: Access, path: bytes) -> Verdict:
         """The verdict on an absolute, normalised path that holds no symbolic link."""

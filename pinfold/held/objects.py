@@ -60,7 +60,10 @@ def ask(reader: "subprocess.Popen[bytes]", name: str) -> tuple[bytes, int] | Non
 
 
 class Objects:
-    """Whatever cannot be read in time, or is not what its name says, is None."""
+    """Reads commits, trees and files from one object folder, through a confined git.
+
+    Whatever cannot be read in time, or is not what its name says, is None.
+    """
 
     def __init__(
         self, git: ConfinedGit | None, scratch: str, folder: str, cleanup: contextlib.ExitStack

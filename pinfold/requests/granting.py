@@ -36,7 +36,10 @@ def record_of(request: Grant, home: HomePlan) -> Record:
 
 
 def serve(call: Call, request: Grant) -> int:
-    """The user is shown the very rule that is added, so it is never a pattern."""
+    """Asks the user for one rule, and applies it to the run if they agree.
+
+    The user is shown the very rule that is added, so it is never a pattern.
+    """
     context, settings = call.context, call.context.settings
     try:
         record = record_of(request, settings.home)

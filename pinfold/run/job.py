@@ -60,6 +60,7 @@ class Job:
         self._has_started = False
 
     def run(self, arguments: Sequence[str]) -> int:
+        """Starts the command, passes signals and stops on until it ends, and gives a shell's exit status."""
         signals = self._catch_signals()
         self._start(arguments)
         while True:

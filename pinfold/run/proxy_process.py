@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _APPLY_SECONDS = 30
 # Twice what the proxy allows itself, since a thread outlives its reply by a moment.
-_MOST_ERRANDS = 128
+_MOST_THREADS = 128
 
 
 class ProxyOwner(Protocol):
@@ -116,7 +116,7 @@ class ProxyProcess:
         self._owner, self._outlet = owner, outlet
         self._process = Helper("pinfold.proxy.main", outlet.import_path, messages.FROM_PROXY)
         self._inspectors: dict[bool, MitmProcess] = {}
-        self._errands = threading.BoundedSemaphore(_MOST_ERRANDS)
+        self._threads = threading.BoundedSemaphore(_MOST_THREADS)
         self._applied = threading.Semaphore(0)
         self._closing = self._is_gone = False
         for role, descriptor in sockets:
@@ -177,9 +177,9 @@ class ProxyProcess:
             case messages.VouchRequest(number, attempt, request):
                 self._owner.vouch(from_attempt(attempt), request, lambda *it: self._send(Done(number, *it)))
             case messages.LookUp(number, name):
-                self._run_errand(number, lambda: look_up(name))
+                self._reply_from_thread(number, lambda: look_up(name))
             case messages.ReadRoots(number):
-                self._run_errand(number, lambda: [self._outlet.read_roots()])
+                self._reply_from_thread(number, lambda: [self._outlet.read_roots()])
             case messages.StartMitm(number, simple):
                 self._start_mitm(number, simple)
             case messages.Applied():
@@ -189,23 +189,23 @@ class ProxyProcess:
             case Broken(cause):
                 raise ProtocolError(cause)
 
-    def _run_errand(self, number: int, errand: Callable[[], Sequence[str]]) -> None:
+    def _reply_from_thread(self, number: int, find: Callable[[], Sequence[str]]) -> None:
         """On a daemon thread: an executor's are joined at exit, where a hung look-up would delay the end."""
 
         def run() -> None:
             try:
-                self._send(Done(number, tuple(errand())))
+                self._send(Done(number, tuple(find())))
             except (OSError, ValueError) as error:
                 self._send(Done(number, error=getattr(error, "strerror", None) or str(error)))
             finally:
-                self._errands.release()
+                self._threads.release()
 
-        if not self._errands.acquire(blocking=False):
+        if not self._threads.acquire(blocking=False):
             raise ProtocolError("it asks too much at once")
         try:
             threading.Thread(target=run, daemon=True).start()
         except RuntimeError as error:
-            self._errands.release()
+            self._threads.release()
             self._send(Done(number, error=str(error)))
 
     def _start_mitm(self, number: int, simple: bool) -> None:

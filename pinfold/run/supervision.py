@@ -53,7 +53,10 @@ def _fixed_at_launch(settings: Settings) -> tuple[object, ...]:
 
 
 class Supervision:
-    """The supervisor's state. It takes the enclosure over, and `settings` are those of the launch."""
+    """Serves one sandbox: starts its commands, logs what the gate reports, and asks its questions.
+
+    It takes the enclosure over, and `settings` are those of the launch.
+    """
 
     def __init__(
         self, enclosure: Enclosure, settings: Settings, frontend: Frontend, environ: Mapping[str, str]

@@ -54,6 +54,8 @@ _WHY_REFUSED = {
 
 
 class Channels(NamedTuple):
+    """The gate's channels to the supervisor, the proxy and the reaper."""
+
     supervisor: Channel
     network: Channel
     reaper: Channel
@@ -168,6 +170,7 @@ class Gate:
         self._finish(call, outcome)
 
     def _decide(self, call: TrappedCall) -> Outcome:
+        """The outcome of one trapped call. A question makes it wait, and an error in pinfold is a denial."""
         # The news of a command's exec comes by way of the reaper, and the command may be quicker.
         if self._starting and call.name not in ("execve", "close", "rt_sigaction"):
             self._resolver.shielded.discard(self._starting.get(call.listener.command, b""))

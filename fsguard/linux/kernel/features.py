@@ -24,7 +24,7 @@ CORE_SWITCH = "PINFOLD_C_CORE"
 CoreAbsence = Literal["", "not built", "switched off", "kernel too old"]
 Restarts = Literal["kernel", "tracer", "none"]
 CORE_ADVICE: dict[CoreAbsence, str] = {
-    "not built": "Install a C compiler and then pinfold again, or install a wheel.",
+    "not built": "Install a C compiler and then pinfold again, or install the manylinux wheel.",
     "switched off": f"Unset {CORE_SWITCH}.",
     "kernel too old": "It needs Linux 5.19 or later.",
 }
@@ -72,6 +72,7 @@ def features_of(
     switched_off: bool = False,
     restarts: Restarts = "tracer",
 ) -> Features:
+    """What a kernel offers, from its release, its Landlock ABI and the results of the probes."""
     absence: CoreAbsence = ""
     if release < (5, 19):
         absence = "kernel too old"

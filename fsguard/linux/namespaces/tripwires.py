@@ -30,7 +30,10 @@ _LOOKED_FOR = "a program looked for it, or for something in it"
 
 
 class Tripwires:
-    """The supervisor's. `published` is a descriptor of that folder, and so a way into the tree's mounts."""
+    """Sets tripwires on closed names, and tells which were tried. The supervisor has it.
+
+    `published` is a descriptor of that folder, and so a way into the tree's mounts.
+    """
 
     def __init__(self, layout: Layout, files: FilePolicy, published: int) -> None:
         self.files, self._folders = files, dict[bytes, int]()

@@ -57,6 +57,7 @@ def tell(text: str) -> None:
 
 
 def run(command: Sequence[str], flags: RunFlags, gate: "ForkedGate | None") -> NoReturn:
+    """Loads the policy, runs the command in a sandbox, prints the exit summary, and exits."""
     chosen, cwd, adjust = flags.policy, os.getcwd(), adjustment(flags)
     updates = srt_flags.Updates(chosen, cwd, flags.control_fd)
     settings = adjust(load_settings(chosen, os.environ, cwd))

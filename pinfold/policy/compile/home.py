@@ -216,6 +216,7 @@ def plan(
     guard: Policy,
     environment: Mapping[str, str],
 ) -> HomePlan:
+    """What a launch must do about the tree's `~`: the files to copy or mask, the caches and agents' files."""
     site, files = survey.site, guard.files
     root = implied.project_root(site, survey.repository) if site.grants_workspace else ""
     base = HomePlan(site.home, site.private_home, bool(guard.home), dotenv_root=root)

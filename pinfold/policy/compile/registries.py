@@ -23,6 +23,8 @@ def sources(
     files: FilePolicy,
     environment: Mapping[str, str],
 ) -> RegistrySources:
+    """The files and variables that may name the user's registries, and the `install_only` hosts."""
+
     def is_users_own(path: str) -> bool:
         """Not what a run or the repository could have written or linked to, nor what a person has hidden."""
         real = os.path.realpath(path)
