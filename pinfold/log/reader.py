@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from pinfold.errors import PinfoldError
 from pinfold.log.record import VERSION, Record, from_fields, is_allowed_line
-from pinfold.log.retention import denials_file
+from pinfold.log.retention import DENIALS_SUFFIX, denials_file
 
 BYTES_AT_ONCE = 1 << 16
 MOST_MERGED = 4096
@@ -150,7 +150,8 @@ class LogReader:
 
     def _lines(self, path: str) -> Iterator[bytes]:
         lines = itertools.chain.from_iterable(self._new_lines(path))
-        return lines if self._selection.allowed else itertools.filterfalse(is_allowed_line, lines)
+        has_unwanted = not (self._selection.allowed or path.endswith(DENIALS_SUFFIX))
+        return itertools.filterfalse(is_allowed_line, lines) if has_unwanted else lines
 
     def _source(self, log: str) -> str:
         """Which of a run's two files to read. The choice stays, or records would be read twice."""

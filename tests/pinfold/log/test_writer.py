@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from fsguard.events import ProcessInfo
-from pinfold.log import retention, writer
+from pinfold.log import reader, retention, writer
 from pinfold.log.groups import OVERFLOW
 from pinfold.log.reader import LogReader, Selection
 from pinfold.log.record import Answer
@@ -120,6 +120,18 @@ for number in itertools.count():
         file.write('{"v":1,"time":"20')
     assert not retention.is_under_way(path)
     assert len(list(LogReader(Selection()).read([path]))) > 100
+
+
+def test_only_a_full_log_is_searched_for_allowed_lines(scratch, monkeypatch):
+    log, searched = scratch.log(allowed(), blocked()), []
+    monkeypatch.setattr(reader, "is_allowed_line", searched.append)
+
+    def denied():
+        return [it.target for it in LogReader(Selection()).read_merged([log.path])]
+
+    assert denied() == ["no.test"] and not searched
+    os.unlink(retention.denials_file(log.path))
+    assert denied() == ["no.test"] and len(searched) == 2
 
 
 def test_the_mirror_gets_only_denials(scratch, tmp_path):
