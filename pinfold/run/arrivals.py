@@ -106,8 +106,8 @@ class Search:
             verdict: Verdict | None = position.verdicts["write"]
             if entry.is_symlink():
                 if verdict and verdict.action == "allow" and (is_gits or position is not plain):
-                    twin = place.path + b"/.git/" + name if is_bare and not place.is_foreign else path
-                    verdict = files.refusal_beneath(twin, place.is_foreign)
+                    equivalent = place.path + b"/.git/" + name if is_bare and not place.is_foreign else path
+                    verdict = files.refusal_beneath(equivalent, place.is_foreign)
                 if os.path.isdir(path) and self.is_scratch(target := os.path.realpath(path)):
                     yield _Place(target, files.locate(target), False, place.is_foreign)
             if verdict and verdict.action != "allow" and (is_gits or not place.is_foreign):

@@ -10,7 +10,7 @@ import queue
 import stat
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, cast
 
 from fsguard.events import Content, Event
@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 
 VERSION = 1
 _MOST_NAMED, _MOST_FOLLOWED = 5, 200
+_UNRECORDED = "the workspace's repositories cannot be recorded"
 _FOLLOWING = ("held", "git-hook", "dotenv")
 _NOT_COMPARED = (
     "the held files of %s could not be compared with git's index (%s), "
@@ -94,11 +95,9 @@ class MacHolder(Holder):
             print(json.dumps([VERSION, self._known, self._unsearched]), file=self._record, flush=True)
             own = (find_repository(settings.workspace) or ("",))[-1]
             top = projects.git_folder_of(os.fsencode(f"{own}/"), projects.other_git_folders(self._files))
+            self._enter([*search.repositories, *([os.fsdecode(top)] if own and top else [])], True)
         except OSError as error:
-            raise PinfoldError(f"the workspace's repositories cannot be recorded: {error}.") from None
-        for it in (*search.repositories, *([os.fsdecode(top)] if own and top else [])):
-            with contextlib.suppress(OSError):  # Then none of its commits is the user's.
-                self._judge.begin(it, is_untouched=True)
+            raise PinfoldError(f"{_UNRECORDED}: {error}.") from None
 
     def follow(self, checkout: str, writer: int = -1) -> tuple[list[str], list[str], str]:
         """As `Follower.look`, and what to say if that has failed.
@@ -196,11 +195,18 @@ class MacHolder(Holder):
                 self._services.problems.append(printable(said))
         with self._judging, self._record:
             search = self._take_back_since(self._known, self._unsearched)
-            for it in search.repositories:
-                with contextlib.suppress(OSError):
-                    self._judge.begin(it)
+            try:
+                self._enter(search.repositories, False)
+                os.unlink(self._record.name)
+            except OSError as error:
+                self._services.problems.append(printable(f"{_UNRECORDED}: {error}. The next run does that."))
             super().close()
-            os.unlink(self._record.name)
+
+    def _enter(self, repositories: Iterable[str], is_untouched: bool) -> None:
+        """Opens the ledger of each. Without it, a later run would take this one's commits for the user's."""
+        for it in repositories:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):  # It has gone meanwhile.
+                self._judge.begin(it, is_untouched)
 
     def _wait_for(self, change: Proposed) -> bool:
         answers = self._answers[change.number] = queue.SimpleQueue()
@@ -212,9 +218,10 @@ class MacHolder(Holder):
         with contextlib.suppress(FileNotFoundError, BlockingIOError), open(path) as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             with contextlib.suppress(ValueError):  # Its run has started no command.
-                version, known, unsearched = json.load(file)
+                version, stored, unsearched = json.load(file)
                 if version == VERSION:
-                    self._take_back_since({path: tuple(it) for path, it in known.items()}, unsearched)
+                    known: Known = {path: tuple(it) for path, it in stored.items()}
+                    self._enter(self._take_back_since(known, unsearched).repositories, False)
                     os.unlink(path)
 
     def _take_back_since(self, known: Known, unsearched: list[str]) -> Search:

@@ -115,6 +115,35 @@ BRANCHES = """git switch -qc changed; echo new >.envrc; echo second >a; echo {} 
     git switch -q main"""
 
 
+PLANTING = """git init -q -b main %s; cd %s; git commit -q --allow-empty -m First
+    tree=$(printf '100644 blob %%s\\t.envrc\\n' $(echo planted | git hash-object -w --stdin) | git mktree)
+    git branch planted $(git commit-tree -p main -m Planted $tree)"""
+
+
+@pytest.mark.promise(10)
+def test_a_killed_runs_new_repository_is_not_taken_for_the_users(box):
+    start_repository(box, "echo old >.envrc")
+    process = box.start("sh", "-ec", PLANTING % ("runs", "runs") + "; echo up; sleep 60")
+    assert process.stdout.readline() == "up\n"
+    process.kill()
+    process.communicate()
+    assert box.run("git", "-C", "runs", "switch", "-q", "planted").returncode == 1
+    assert not box.path("runs/.envrc").exists()
+    box.native("sh", "-ec", PLANTING % ("own", "own")).ok()
+    box.run("git", "-C", "own", "switch", "-q", "planted").ok()
+    assert box.read("own/.envrc") == "planted\n"
+
+
+@pytest.mark.promise(10)
+def test_no_run_starts_while_its_commits_could_not_be_told_from_the_users(box):
+    start_repository(box, "echo old >.envrc")
+    assert box.run("echo", "ran").ok() == "ran\n"
+    box.path("~/.local/state/pinfold/commits/lock").chmod(0)
+    refused = box.run("echo", "ran")
+    assert (refused.returncode, refused.stdout) == (125, "")
+    assert "repositories cannot be recorded" in refused.stderr
+
+
 def test_a_checkout_changes_held_files_to_the_users_own_content(box):
     start_repository(box, "echo old >.envrc && mkdir sub")
     box.native("sh", "-ec", BRANCHES).ok()
