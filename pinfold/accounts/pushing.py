@@ -13,10 +13,11 @@ from pinfold.log.record import Record
 OPTION, LFS_OBJECTS, MALFORMED = "an option", "LFS objects", "what cannot be judged"
 
 
-def record_of(kind: str, target: str, verdict: Verdict, operation: str, *arguments: str) -> Record:
-    action, rule, source, reason, cause, _ = verdict
-    record = Record(kind, target, action, rule, source, reason, operation=operation, arguments=arguments)
-    return judged(record, cause, if_asked=True)
+def record_of(
+    kind: str, target: str, verdict: Verdict, operation: str, *arguments: str, port: int | None = None
+) -> Record:
+    record = Record(kind, target, *verdict[:4], port, operation=operation, arguments=arguments)
+    return judged(record, verdict.cause, verdict.forbids, if_asked=True)
 
 
 def records(policy: PushPolicy | None, push: Push, remote: str, defaults: Collection[str]) -> list[Record]:

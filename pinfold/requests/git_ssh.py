@@ -74,8 +74,8 @@ def serve(call: Call, request: GitSsh) -> int | None:
         require(call, pushing.record_of("remote", str(wanted), FOREIGN, operation), str(wanted))
     assert remote
     host, port = ssh.destination(outside, remote)
-    reach = pushing.record_of("net", host, ssh.host_verdict(context.hosts, remote, host, port), "")
-    require(call, reach._replace(port=port, route="ssh"), f"the host {host}")
+    reach = pushing.record_of("net", host, ssh.host_verdict(context.hosts, remote, host, port), "", port=port)
+    require(call, reach._replace(route="ssh"), f"the host {host}")
     call.settle(pushing.record_of("remote", str(remote), OWN, operation))
     if request.service.endswith(" upload"):
         require(

@@ -102,6 +102,14 @@ def test_the_forges_host_must_be_allowed_and_the_sandbox_writes_no_ssh_command(b
 
 
 @pytest.mark.once
+def test_a_host_that_is_denied_by_name_gets_no_hint_that_would_not_work(box, forge):
+    box.policy(network={"deny": [f"ok.test:{forge.server.port}"]})
+    result = box.run("git", "ls-remote")
+    assert "the host ok.test is refused" in result.stderr and "pinfold allow" not in result.stderr
+    assert not forge.server.arrivals
+
+
+@pytest.mark.once
 def test_a_push_is_asked_about_at_the_terminal(box, forge, terminal):
     box.policy(network={"allow": ["ok.test"]})
     process = box.start("git", "push", "origin", "HEAD:fix", **terminal.attached)

@@ -13,7 +13,7 @@ from pinfold.log.record import Record
         ("deny", "built-in", "", True, True),
         ("deny", "unlisted", "", False, False),
         ("deny", "rule", "other.test", False, False),
-        ("deny", "rule", "no.test", True, False),
+        ("deny", "rule", "no.test", True, True),
         ("ask", "built-in", "", False, True),
         ("ask", "unlisted", "", False, False),
         ("allow", "rule", "", False, False),
