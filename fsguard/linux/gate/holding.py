@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-import signal
 import stat
 import threading
 import time
@@ -81,8 +80,8 @@ def explain(process: int, path: bytes, signal_number: int | None = None) -> None
         saying.start()
         saying.join(_SAYING_SECONDS)
     with contextlib.suppress(OSError):
-        if signal_number:
-            signal.pidfd_send_signal(process, signal_number)
+        if signal_number:  # A Python that was built for old kernels, as conda's is, has no such function.
+            libc.syscall("pidfd_send_signal", process, signal_number, 0, 0)
 
 
 def handle_of(thread: int) -> int:
