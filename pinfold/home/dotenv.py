@@ -144,6 +144,8 @@ def is_private(path: str, root: str, known: dict[str, Any]) -> bool:
     stamps, was = [stamp(path), stamp(index)], known["paths"].get(path)
     if not was or was["stamps"] != stamps:
         has_name, has_content = _look_up(index, os.path.relpath(path, checkout), path)
+        if has_name and not (was or "presumed" in known) and stamps[0] and not stamps[0][1]:
+            return False  # Any index may have empty content. The verdict waits until the file has some.
         was_untracked = not has_name or (was["untracked"] if was else known.get("presumed", not has_content))
         was = {"stamps": stamps, "untracked": was_untracked, "private": was_untracked and not has_content}
         known["paths"][path] = was

@@ -190,3 +190,15 @@ def test_a_name_in_the_index_counts_only_at_the_first_launch(project):
     box.native("git", "add", ".env.test").ok()
     result = box.shell("echo A=1 >>.env.test && cat tracked/.env .env")
     assert "# kept" in result.ok() and "stand_in" in result.stdout and DUMMY not in result.stdout
+
+
+@pytest.mark.promise(3)
+@pytest.mark.once
+def test_an_empty_file_that_git_brings_is_left_alone_until_it_is_filled(project):
+    box = project
+    box.run("true").ok()
+    box.write(".env", "")
+    box.native("git", "add", ".env").ok()
+    box.shell("rm .env && git checkout -q .env").ok()
+    box.write(".env", f"TOKEN={DUMMY}\n")
+    assert "stand_in" in box.run("cat", ".env").ok()
