@@ -5,6 +5,7 @@ workspace's config, refs, grafts or replacements, and has no remote to fetch fro
 """
 
 import contextlib
+import errno
 import functools
 import os
 import re
@@ -19,6 +20,16 @@ from pinfold.atomic import write_atomically
 
 SECONDS = 20
 _MOST_ALTERNATES, _LARGEST_LIST = 100, 1 << 16
+# Git streams a blob that is over the threshold, which must therefore lie below what it may allocate.
+_LARGEST_ALLOCATION = "256m"
+_CONFIG = """\
+[core]
+repositoryformatversion = 1
+bare = true
+bigFileThreshold = 128m
+[extensions]
+objectformat = %s
+"""
 # Ends its process group when its input ends, as it does if the supervisor is killed.
 _GROUP_LEADER = ("/bin/sh", "-c", "read _; kill -s KILL 0")
 # Has the real git tell its process id, and wait.
@@ -37,7 +48,7 @@ class _Installation(NamedTuple):
 def empty_repository(scratch: str, algorithm: str) -> str:
     folder = os.path.join(os.path.realpath(scratch), algorithm)
     places.make_private(f"{folder}/refs")
-    config = f"[core]\nrepositoryformatversion = 1\nbare = true\n[extensions]\nobjectformat = {algorithm}\n"
+    config = _CONFIG % algorithm
     for name, text in (("config", config), ("HEAD", "ref: refs/heads/none\n")):
         write_atomically(f"{folder}/{name}", text.encode(), sync=False)  # Another run may be reading it.
     return folder
@@ -61,6 +72,15 @@ def object_folders(own: str, may_read: Callable[[str], bool]) -> list[str]:
 
 
 @contextlib.contextmanager
+def _starting_threads() -> Iterator[None]:
+    """Makes a thread that cannot start an OSError, as a process that cannot is."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise OSError(errno.EAGAIN, str(error)) from None
+
+
+@contextlib.contextmanager
 def _bounded(start: Callable[..., _Process], seconds: float, **options: Any) -> Iterator[_Process]:
     """A process that ends, with all that it has started, when the time is up or the block is left."""
     null, options = subprocess.DEVNULL, {"cwd": "/", "env": {}, **options}
@@ -68,13 +88,14 @@ def _bounded(start: Callable[..., _Process], seconds: float, **options: Any) -> 
         _GROUP_LEADER, 0, stdin=subprocess.PIPE, stdout=null, stderr=null, cwd="/", env={}, process_group=0
     ) as leader:
         assert leader.stdin
-        with open(os.devnull, "r+b", 0) as nothing:
+        with open(os.devnull, "r+b", 0) as nothing, _starting_threads():
             streams = dict.fromkeys(("stdin", "stdout", "stderr"), nothing)
             process = start(process_group=leader.pid, **streams | options)
         timer = threading.Timer(seconds, leader.stdin.close)
         timer.daemon = True
         with process, leader.stdin:
-            timer.start()
+            with _starting_threads():
+                timer.start()
             try:
                 yield process
             finally:
@@ -112,15 +133,25 @@ def _as_it_lies(git: str) -> _Installation:
 
 
 @functools.cache
-def _installation(git: str) -> _Installation:
-    return _as_it_lies(git) if sys.platform == "darwin" else _as_it_runs(git)
+def _installation(git: str, *spares: str) -> _Installation:
+    """That of the first git that starts. A wrapper may not, since it gets none of the user's variables."""
+    try:
+        return _as_it_lies(git) if sys.platform == "darwin" else _as_it_runs(git)
+    except (OSError, ValueError):
+        if not spares:
+            raise
+    return _installation(*spares)
 
 
 class ConfinedGit(NamedTuple):
-    """The git at `path`. `may_read` tells whether the tree may read a folder, given its real path."""
+    """The git at `path`, or else the first of the `spares` that starts.
+
+    `may_read` tells whether the tree may read a folder, given its real path.
+    """
 
     path: str
     may_read: Callable[[str], bool]
+    spares: Sequence[str] = ()
 
     def started(
         self, words: Sequence[str], repository: str, objects: str, seconds: float, view: str = ""
@@ -134,12 +165,12 @@ class ConfinedGit(NamedTuple):
         else:
             from fsguard.linux.confinement import start_confined
 
-        if not all(map(os.path.exists, _installation(self.path).code)):
+        if not all(map(os.path.exists, _installation(self.path, *self.spares).code)):
             _installation.cache_clear()  # An upgrade has replaced a library.
-        program, code, variables = _installation(self.path)
+        program, code, variables = _installation(self.path, *self.spares)
         readable = [repository, *object_folders(objects, self.may_read)]
         start = functools.partial(start_confined, program, ["git", *words], code, readable)
         variables = variables | {"GIT_DIR": repository, "GIT_OBJECT_DIRECTORY": view or objects}
-        variables |= {"GIT_CONFIG_NOSYSTEM": "1", "GIT_ALLOC_LIMIT": "256m"}
+        variables |= {"GIT_CONFIG_NOSYSTEM": "1", "GIT_ALLOC_LIMIT": _LARGEST_ALLOCATION}
         pipes = dict.fromkeys(("stdin", "stdout") if words[0] == "cat-file" else (), subprocess.PIPE)
         return _bounded(start, seconds, cwd=repository, env=variables, **pipes)

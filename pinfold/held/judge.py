@@ -28,15 +28,17 @@ _STAGED = "it is staged, so your next commit would carry it. `git restore --stag
 
 
 def find_git(files: FilePolicy, environ: places.Environ) -> ConfinedGit | None:
-    """The first on PATH that no run could have put there."""
+    """The first on PATH that no run could have put there, with the later ones as spares."""
+    gits = {}
     for folder in (*environ.get("PATH", "").split(":"), "/usr/bin"):
         if os.path.isabs(folder) and (found := shutil.which("git", path=folder)):
             ways = (os.path.join(os.path.realpath(folder), "git"), os.path.realpath(found))
             if all(files.decide("write", os.fsencode(it)).action == "deny" for it in ways):
-                return ConfinedGit(
-                    ways[1], lambda it: files.decide("read", os.fsencode(it)).action == "allow"
-                )
-    return None
+                gits[ways[1]] = True
+    if not gits:
+        return None
+    first, *spares = gits
+    return ConfinedGit(first, lambda it: files.decide("read", os.fsencode(it)).action == "allow", spares)
 
 
 class Judge:

@@ -13,9 +13,11 @@ import psutil
 import pytest
 
 from fsguard.macos import confinement as seatbelt
+from fsguard.rules.paths import FilePolicy
 from pinfold import imports
 from pinfold.held import confined
 from pinfold.held.confined import ConfinedGit, empty_repository, object_folders
+from pinfold.held.judge import find_git
 from tests.e2e.harness.box import wait_for
 from tests.fsguard.macos.fakes.mac import Mac
 from tests.fsguard.macos.fakes.seatbelt import Profile
@@ -156,7 +158,7 @@ def reads_a_borrowed_blob(git, tmp_path):
     script = "git init -q a; echo lent | git -C a hash-object -w --stdin; git clone -q --shared a b"
     name = subprocess.check_output(["sh", "-ec", script], cwd=tmp_path)
     repository, objects = empty_repository(tmp_path, "sha1"), f"{tmp_path}/b/.git/objects"
-    with ConfinedGit(git, bool).started(["cat-file", "--batch"], repository, objects, 60) as process:
+    with git.started(["cat-file", "--batch"], repository, objects, 60) as process:
         return process.communicate(name)[0].endswith(b" blob 5\nlent\n\n")
 
 
@@ -169,9 +171,17 @@ def test_a_wrapper_may_start_a_git_with_libraries_of_its_own(tmp_path, need, las
         shutil.copy(path, top / re.sub(r"(\.so\.\d+).*", r"\1", os.path.basename(path)))
     (top / "wrapper").write_text(f'#!/bin/sh\ntop=$(dirname "$0"); export LD_LIBRARY_PATH=$top\n{last}\n')
     (top / "wrapper").chmod(0o755)
-    assert reads_a_borrowed_blob(f"{top}/wrapper", tmp_path)
+    assert reads_a_borrowed_blob(ConfinedGit(f"{top}/wrapper", bool), tmp_path)
     own = {it for it in confined._installation(f"{top}/wrapper").code if it.startswith(str(top))}
     assert own == {*map(str, top.iterdir())} - {f"{top}/wrapper"}
+
+
+@pytest.mark.linux
+def test_a_wrapper_that_needs_the_users_variables_is_passed_over(tmp_path, need):
+    (tmp_path / "git").write_text('#!/bin/sh -u\nexec "$HOME"/git "$@"\n')
+    (tmp_path / "git").chmod(0o755)
+    git = find_git(FilePolicy("compat", b"/w", []), {"PATH": f"{tmp_path}:{os.path.dirname(need('git'))}"})
+    assert git.path == f"{tmp_path}/git" and reads_a_borrowed_blob(git._replace(may_read=bool), tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,8 @@
 
 import os
 import subprocess
+import sys
+import threading
 import zlib
 
 import pytest
@@ -97,6 +99,8 @@ def test_one_object_cannot_answer_for_the_next(tmp_path, shell, passes):
 def test_a_blob_may_be_larger_than_git_may_allocate(tmp_path, shell, passes):
     shell("truncate -s 260M c; git add c")
     assert passes(*loose(tmp_path, shell, "c"))
+    shell("git -c core.bigFileThreshold=1m repack -qad")
+    assert passes()
 
 
 def test_objects_are_in_doubt_if_no_git_can_check_them(tmp_path, shell, passes, need):
@@ -105,3 +109,15 @@ def test_objects_are_in_doubt_if_no_git_can_check_them(tmp_path, shell, passes, 
     assert passes(*paths)
     for git in (None, ConfinedGit(need("false"), bool), ConfinedGit(f"{tmp_path}/absent", bool)):
         assert list(forgeries.in_doubt(changes, git, {"HOME": str(tmp_path)})) == [f"{tmp_path}/.git"]
+
+
+@pytest.mark.parametrize("refused", ["Timer", "Thread"][: 1 + (sys.platform == "linux")])
+def test_objects_are_in_doubt_if_no_thread_can_start(tmp_path, shell, passes, monkeypatch, refused):
+    def start(thread, start=threading.Thread.start):
+        if type(thread).__name__ == refused:
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    assert passes()
+    monkeypatch.setattr(threading.Thread, "start", start)
+    assert not passes()
