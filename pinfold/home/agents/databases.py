@@ -80,7 +80,7 @@ Database = sqlite3.Connection | DatabaseCopy
 def _as_damage() -> Iterator[None]:
     try:
         yield
-    except (sqlite3.Error, ProtocolError, EOFError, ConnectionError, *_BAD_VALUES):
+    except (sqlite3.Error, ProtocolError, EOFError, ConnectionError, RuntimeError, *_BAD_VALUES):
         raise OSError(0, "a database is busy, damaged or of an unknown kind") from None
 
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import sqlite3
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -189,3 +190,15 @@ def test_no_process_starts_without_a_database_to_open(user, monkeypatch):
         with user.run(preset):
             pass
         assert not user.said
+
+
+def test_a_lack_of_threads_costs_no_row(user, real, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    with monkeypatch.context() as patch, user.run("opencode") as home:
+        add(home / OPENCODE, "inside")
+        patch.setattr(threading.Timer, "start", refuse)
+    assert ["may differ" in it for it in user.said] == [True]
+    with user.run("opencode"):
+        assert messages(real) == ["first", "inside"]
