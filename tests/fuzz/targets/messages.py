@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shlex
+import socket
 import struct
 from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
@@ -14,6 +15,7 @@ import sexpdata
 
 from egress.inspect.messages import FROM_INSPECTOR, JudgeRequest
 from fsguard import codec
+from fsguard.channel import Channel
 from fsguard.events import Event, ProcessInfo
 from fsguard.linux import messages as gate_messages
 from fsguard.linux.gate.calls import addresses
@@ -32,7 +34,8 @@ from pinfold.api import messages as api_messages
 from pinfold.desktop import link, urls
 from pinfold.errors import PinfoldError
 from pinfold.escape import printable
-from pinfold.home.agents import layouts
+from pinfold.home.agents import databases, layouts
+from pinfold.home.agents.database_process import Dump, Found, Ran
 from pinfold.inside import client, editor
 from pinfold.log import hints, redaction
 from pinfold.log.record import Record
@@ -60,6 +63,24 @@ def channel_message(data):
     with contextlib.suppress(codec.ProtocolError):
         written = codec.encode(codec.decode(data, ACCEPTED))
         assert codec.encode(codec.decode(written, ACCEPTED)) == written
+
+
+@seeds(
+    b'["Found",[[["a",1,1.5,null,["AP8="]]]]]\n["Ran",[["a","b","c","d","e"]]]\n'
+    b'["Dump",[17]]\nSQLite format 3\0a',
+    b'["Ran",[[]]]\n["Dump",[0]]\n',
+)
+def database_replies(data):
+    """Of messages, one on each line, and then plain bytes: rows have SQLite's types, or it is an OSError."""
+    *messages, rest = data[:8192].split(b"\n")
+    near, far = socket.socketpair()
+    with near, far, contextlib.suppress(OSError), databases._as_damage():
+        far.sendall(b"".join(len(it).to_bytes(4) + it for it in messages) + rest)
+        far.shutdown(socket.SHUT_WR)
+        copy = databases.DatabaseCopy(Channel(near, [Found, Ran, Dump]))
+        values = [value for row in copy.execute("SELECT 1") for value in row.values()]
+        assert all(it is None or type(it) in (str, int, float, bytes) for it in values)
+        assert copy.image()[:16] in (b"", b"SQLite format 3\0")
 
 
 @seeds({"v": 1, "do": "answer", "id": "a", "choice": "once"})

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import re
+import struct
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -12,11 +14,13 @@ from fsguard import journal
 from fsguard.linux import mount_table
 from pinfold.errors import PinfoldError
 from pinfold.held import index, objects, refs, reftable
+from pinfold.home.agents import wal
 from pinfold.log.groups import Groups, program_name
 from pinfold.log.reader import LogReader, Selection
 from pinfold.reports.listing import listing
 from pinfold.reports.table import table
 from tests.fuzz.targets import seeds
+from tests.pinfold.home.agents.test_wal import restated
 
 NAME = b"1" * 40
 LINE = (
@@ -126,6 +130,30 @@ def git_refs(data):
         found = refs.tips(f"{scratch().name}/git")
         assert all(re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", it) for it in found)
         assert not re.match(rb"(?i)[0-9a-f]{40}(\s|\0|\Z)", data) or data[:40].decode().lower() in found
+
+
+WAL_HEAD = struct.pack(">4L16x", 0x377F0682, 3007000, 512, 0)
+
+
+def wal_frame(number, count, byte):
+    return struct.pack(">2L16x", number, count) + bytes([byte]) * 512
+
+
+@seeds(b"\1\0a\3\3b\1\1c\2\2d\1\0e", restated(WAL_HEAD + wal_frame(2, 2, 1)))
+def write_ahead_log(data):
+    """As a log, it keeps to the bound. As frames of three bytes, each page is the last that was committed."""
+    with contextlib.suppress(ValueError):
+        wal.apply(data, image := bytearray(512), 1 << 16)
+        assert len(image) <= 1 << 16
+    frames = list(zip(data[:60:3], data[1::3], data[2::3], strict=False))
+    wal.apply(
+        restated(WAL_HEAD + b"".join(wal_frame(*it) for it in frames)), image := bytearray(512), 1 << 20
+    )
+    pages, expected = {}, bytes(512)
+    for number, count, byte in itertools.takewhile(lambda it: it[0], frames):
+        pages[number - 1] = byte
+        expected = b"".join(bytes([pages.get(it, 0)]) * 512 for it in range(count)) or expected
+    assert image == expected
 
 
 @seeds(b"a b\\040\n - c")
