@@ -1,9 +1,11 @@
 """Where a repository keeps the files that git runs, and those that a commit needs, without running git."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from fsguard.rules.projects import DEPENDENCIES
 from pinfold import places
 from pinfold.errors import PinfoldError
 from pinfold.policy.discovery import nearest_holding
@@ -20,6 +22,18 @@ NAMING_KEYS = (
     *(b"hookspath", b"excludesfile", b"attributesfile", b"template", b"templatedir", b"sslcainfo"),
     *(b"allowedsignersfile", b"revocationfile"),
 )
+# Git runs what these name during `status`, `diff`, `add` or `merge`, which an editor calls unasked.
+COMMAND_KEYS = (
+    b"fsmonitor",
+    b"clean",
+    b"smudge",
+    b"process",
+    b"textconv",
+    b"external",
+    b"command",
+    b"driver",
+)
+_WORD = r"""'[^']*'|"[^"]*"|[^\s"';&|<>]+"""
 # Beside its own git folder, these are all that a linked worktree changes. Git writes NAME.lock and renames.
 SHARED_BY_WORKTREES = (
     *("objects", "refs", "reftable", "logs", "lfs", "rr-cache", "config", "config.lock"),
@@ -58,9 +72,21 @@ def find_repository(workspace: str) -> Repository | None:
     return Repository(checkout, folder, pointer(os.path.join(folder, "commondir")) or folder)
 
 
-def config_values(file: str, *names: bytes) -> list[tuple[bytes, str]]:
-    """Entries whose key ends in one of `names`. Most files hold none, and are not parsed."""
+def _may_name_a_script(content: bytes) -> bool:
+    """Git LFS's commands, which many a config has, name none."""
+    settings = (line.partition(b"=") for line in content.splitlines())
+    values = b"".join(value for key, _, value in settings if key.rstrip().endswith(COMMAND_KEYS))
+    return any(sign in values for sign in b"./\\")
+
+
+def config_values(file: str, *names: bytes, commands: bool = False) -> list[tuple[bytes, str]]:
+    """Entries whose key ends in one of `names`, or with `commands`, may name a script.
+
+    Most files hold none, and are not parsed.
+    """
     content = (read_file(file) if os.path.isfile(file) and os.access(file, os.R_OK) else None) or b""
+    if commands and _may_name_a_script(content.lower()):
+        names += COMMAND_KEYS
     if not any(name in content.lower() for name in names):
         return []
     from fsguard.rules.vetting import gitconfig  # Most launches have nothing to parse.
@@ -72,9 +98,19 @@ def config_values(file: str, *names: bytes) -> list[tuple[bytes, str]]:
     return [(key, os.fsdecode(value)) for key, value in entries if value and key.endswith(names)]
 
 
+def scripts(command: str, checkout: str) -> Iterator[str]:
+    """The project's own files that a shell command names. Another branch may have one that is not there."""
+    for index, word in enumerate(it.strip("\"'") for it in re.findall(_WORD, command)):
+        path = os.path.normpath(os.path.join(checkout, word))
+        is_script = os.path.isfile(path) or word.startswith("./") or (not index and "/" in word)
+        is_own = DEPENDENCIES.isdisjoint(os.fsencode(path.removeprefix(checkout)).split(b"/"))
+        if is_script and is_own and within(path, checkout) and not os.path.isdir(path):
+            yield path
+
+
 def redirections(file: str, checkout: str, home: str, depth: int = 0) -> Iterator[tuple[str, str]]:
-    """Each file that this one includes, under any condition, and each hooks folder that they name."""
-    for key, value in config_values(file, b"path"):
+    """Each file that this one includes, under any condition, and the hooks and scripts that they name."""
+    for key, value in config_values(file, b"path", commands=True):
         path = home + value[1:] if value.startswith("~/") else value
         if key == b"core.hookspath":
             yield "hooks", os.path.join(checkout, path)
@@ -82,6 +118,8 @@ def redirections(file: str, checkout: str, home: str, depth: int = 0) -> Iterato
             yield "include", (included := os.path.join(os.path.dirname(file), path))
             if depth < DEEPEST_INCLUDE:
                 yield from redirections(included, checkout, home, depth + 1)
+        elif key.endswith(COMMAND_KEYS):
+            yield from (("script", it) for it in scripts(value, checkout))
 
 
 def user_config_files(home: str, environ: Mapping[str, str]) -> list[str]:
@@ -125,6 +163,8 @@ def protections(
             if kind == "hooks":
                 hook_folders.append(path)
                 entries.append(hook_entry(path, "git's core.hooksPath", workspace))
+            elif kind == "script":
+                entries.append(hook_entry(path, "git's config has git run it", workspace))
             else:
                 entries.append(Entry(quote(path), "git's config includes it"))
     hooks = [hook for folder in hook_folders for hook in installed_hooks(folder)]

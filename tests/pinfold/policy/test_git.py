@@ -53,6 +53,26 @@ def test_a_hooks_folder_is_protected_wherever_git_looks_for_it(project):
     assert project.action(project.load(mode="strict"), "read", "~/hooks/x") == "allow"
 
 
+def test_a_script_that_gits_config_names_is_held_like_a_hook(project):
+    for name in ("strip.py", "my tools/text", ".venv/bin/python", "src/a", "notes.py"):
+        project.write(name, "")
+    config = """
+        [core] fsMonitor = tools/watch
+        [filter "x"]
+        clean = .venv/bin/python strip.py ./src
+        smudge = sed s/a/b/ | sh ./absent
+        [diff "x"]
+        textconv = sh 'my tools/text'
+        [alias]
+        notes = !python notes.py
+    """
+    project.write(".git/config", config)
+    loaded = project.load()
+    expected = dict.fromkeys(["tools/watch", "strip.py", "absent", "my tools/text"], "git-hook")
+    expected |= dict.fromkeys([".venv/bin/python", "src/a", "s/a/b", "notes.py"], "allow")
+    assert {name: project.action(loaded, "write", name) for name in expected} == expected
+
+
 def test_a_config_that_cannot_be_read_for_hooks_stops_the_run(project):
     project.write(".git/config", '[core]\nhooksPath = "open')
     assert ".git/config: line 2" in project.refusal()
