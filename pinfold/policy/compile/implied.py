@@ -109,7 +109,10 @@ def workspace_layer(
 
     It counts as the user's own, so that a user who hides HOME can still work in a repository there.
     """
-    git_reads, git_writes = git.grants(site.workspace, repository) if site.grants_workspace else ([], [])
+    root = project_root(site, repository)
+    git_reads, git_writes = git.grants(root, repository) if site.grants_workspace else ([], [])
+    if root != site.workspace:  # The repository around a workspace is only read.
+        git_reads, git_writes = git_reads or git_writes, []
     is_granted = site.grants_workspace and not site.workspace_spans_home
     on_path = [
         folder

@@ -98,6 +98,16 @@ def test_a_linked_worktree_gets_what_commits_need(project, git, is_bare):
     assert project.action(loaded, "read", f"{common}/HEAD") == "allow"
 
 
+@pytest.mark.parametrize("checkout, folder", [("~/linked", "worktrees/linked"), ("sub", "modules/sub")])
+def test_a_workspace_that_is_part_of_such_a_checkout_reads_its_git_folder(project, git, checkout, folder):
+    git("worktree", "add", project.path("~/linked"))
+    git("submodule", "add", project.workspace, "sub")
+    project.write(f"{checkout}/part/sandbox.toml", "")
+    loaded = project.load(cwd=f"{checkout}/part")
+    actions = [project.action(loaded, it, f".git/{folder}/index") for it in ("read", "write")]
+    assert actions == ["allow", "deny"]
+
+
 def test_a_submodule_gets_its_git_folder(project, git):
     git("clone", ".", project.path("~/library"))
     git("submodule", "add", project.path("~/library"), "sub")
