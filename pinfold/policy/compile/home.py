@@ -12,7 +12,7 @@ from fsguard.rules.policy import Link, Policy, PrivateHome
 from pinfold import places
 from pinfold.errors import PinfoldError
 from pinfold.policy.compile import agents, implied
-from pinfold.policy.compile.environment import child_environment, masked_variables
+from pinfold.policy.compile.environment import child_environment, masked_variables, offered
 from pinfold.policy.compile.filesystem import DENIALS, PathCompiler, rule_text
 from pinfold.policy.layers import Layer
 from pinfold.policy.patterns import PatternResolver, Resolution, UnsetVariable, literal
@@ -168,6 +168,8 @@ def environment(site: Site, layers: Sequence[Layer], files: FilePolicy, is_priva
             for it in layers
         ]
     variables = child_environment(layers, site.environ, site.cache, is_private)
+    for folder in implied.linked_cwd(site):
+        variables = offered(layers, {"PWD": folder}) | variables
     if not is_private:
         variables |= agents.folder_variables(site, layers)
     # A Mac's Python lays its user base out otherwise, and would lose sight of the user's own packages.

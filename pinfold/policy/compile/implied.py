@@ -63,7 +63,7 @@ def survey(
         repository,
         workspace_layer(site, repository, layers[0], resolver),
         core_layer(site, layers, code),
-        [*variable_paths(environment), *filter(os.path.exists, search_path(environment))],
+        [*variable_paths(environment), *filter(os.path.exists, search_path(environment)), *linked_cwd(site)],
         code_notes(site, code) + search_path_notes(site),
     )
 
@@ -88,6 +88,12 @@ def search_path(environ: Mapping[str, str]) -> list[str]:
 
 def variable_paths(environment: Mapping[str, str]) -> list[str]:
     return [value for value in environment.values() if value[:1] == "/" and os.path.exists(value)]
+
+
+def linked_cwd(site: Site) -> list[str]:
+    """The shell's name for the current folder, if it leads through a link. Build tools record that name."""
+    named = site.environ.get("PWD", site.cwd)
+    return [named] if named != site.cwd and named[:1] == "/" and os.path.realpath(named) == site.cwd else []
 
 
 def own_folders(site: Site) -> list[Entry]:
