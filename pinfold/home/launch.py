@@ -15,7 +15,7 @@ from pinfold.errors import PinfoldError
 from pinfold.home.copies import Copier
 from pinfold.home.covers import Covers
 from pinfold.home.memory import Memory
-from pinfold.home.repository import refuse_password
+from pinfold.home.repository import examine_repository
 from pinfold.hostile import HostileFolder
 from pinfold.policy.compile.home import is_written
 from pinfold.policy.settings import Settings
@@ -40,7 +40,7 @@ class RunHome:
         self._usual, self._plan = settings, settings.home
         self._lock, self._is_alone = -1, False
         self.agents: AgentFolders | None = None
-        refuse_password(settings)
+        self.notes += examine_repository(settings)
         try:
             self._settings = settings = self._claim(settings)
             self.folder, store = HostileFolder(self._plan.folder), os.path.dirname(self._plan.folder)

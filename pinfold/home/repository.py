@@ -1,28 +1,75 @@
-"""Refuses a run that could read a password in the repository's own git config.
-
-A masked copy cannot stand in for that file, since git inside must be able to change it.
-"""
+"""Looks at the repository before a run: for a password, and for parts that git could not reach."""
 
 import os
 import re
 import shlex
 from collections.abc import Iterator
 
+from fsguard.rules.paths import Access, FilePolicy
 from pinfold.errors import PinfoldError
 from pinfold.home.copies import LARGEST_COPY, mask
 from pinfold.hostile import read_real
 from pinfold.policy.compile.git import Repository, find_repository
 from pinfold.policy.compile.home import is_written
+from pinfold.policy.patterns import quote
 from pinfold.policy.settings import Settings
+from pinfold.policy.site import within
 
+_MOST_LENDERS = 8
 # Most configs have none of these, and are not parsed.
 _SUSPECT = rb"(?i)://[^/\s]*:[^/\s]*@|https?://[^/\s]*@|extraheader\s*=|(?:pass(?:word)?|token)\s*="
 
 
-def refuse_password(settings: Settings) -> None:
+def examine_repository(settings: Settings) -> list[str]:
+    """Notes for the user. Raises PinfoldError if the run must not start."""
     if not settings.home.dotenv_root or not (repository := find_repository(settings.workspace)):
-        return
-    files = settings.guard.files
+        return []
+    _refuse_password(settings.guard.files, repository)
+    return closed_parts(settings, repository)
+
+
+def closed_parts(settings: Settings, repository: Repository) -> list[str]:
+    """A note with the line that opens a separate git folder, and the objects that a clone borrows.
+
+    They are never opened unasked: a run can write `alternates`, and a `.git` file can come in an archive.
+    """
+    files, is_whole = settings.guard.files, repository.checkout == settings.workspace
+    needs: list[tuple[Access, str]] = [("read", it) for it in _lenders(f"{repository.common}/objects")]
+    if not within(repository.folder, settings.home.dotenv_root) and os.path.isfile(
+        f"{repository.folder}/HEAD"
+    ):
+        needs += (("write" if is_whole else "read", it) for it in dict.fromkeys(repository[1:]))
+    if not (closed := [it for it in needs if _is_closed(files, *it)]):
+        return []
+    words = " ".join(f"--{access} {shlex.quote(quote(path))}" for access, path in closed)
+    return [
+        "git keeps a part of this repository outside the workspace, and will fail inside. "
+        f"If you set it up so: `pinfold allow --local {words}`"
+    ]
+
+
+def _is_closed(files: FilePolicy, access: Access, folder: str) -> bool:
+    """Whether no rule speaks of it. Of a linked worktree's shared folder, only parts are ever open."""
+    path = f"{folder}/objects" if os.path.isdir(f"{folder}/objects") else folder
+    verdict = files.decide(access, os.fsencode(path))
+    return verdict.action == "deny" and verdict.cause == "unlisted"
+
+
+def _lenders(own: str) -> list[str]:
+    """The folders of objects that `git clone --shared` or `--reference` has left this one to borrow from."""
+    found = [own]
+    for folder in found:
+        if os.path.lexists(path := f"{folder}/info/alternates"):
+            for line in (read_real(path, LARGEST_COPY) or b"").splitlines()[:_MOST_LENDERS]:
+                real = "" if b"\0" in line else os.path.realpath(os.path.join(folder, os.fsdecode(line)))
+                is_new = real not in found and len(found) <= _MOST_LENDERS
+                if is_new and real.endswith("/objects") and os.path.isdir(f"{real}/pack"):
+                    found.append(real)
+    return found[1:]
+
+
+def _refuse_password(files: FilePolicy, repository: Repository) -> None:
+    """A masked copy cannot stand in for git's config, since git inside must be able to change it."""
     for path in map(os.path.realpath, _configs(repository)):
         content = read_real(path, LARGEST_COPY)
         if not (os.access(path, os.R_OK) if content is None else re.search(_SUSPECT, content)):

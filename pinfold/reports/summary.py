@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from pinfold.escape import printable
-from pinfold.log.groups import Group
+from pinfold.log.groups import Group, program_name
 from pinfold.log.hints import allow_line
 from pinfold.log.record import Record
 from pinfold.log.redaction import clip
@@ -48,6 +48,8 @@ def is_routine(target: str, routine: frozenset[str]) -> bool:
 
 
 def is_probe(record: Record) -> bool:
+    if record.kind == "write":  # Git touches an object that it borrows, and else makes its own.
+        return record.operation in PROBES and "/objects/" in record.target and program_name(record) == "git"
     return record.kind == "syscall" and record.target in PROBES
 
 

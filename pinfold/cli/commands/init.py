@@ -14,6 +14,7 @@ from pinfold.agents import AGENTS, has_agent
 from pinfold.cli.output import complain
 from pinfold.errors import PinfoldError
 from pinfold.escape import printable
+from pinfold.home.repository import closed_parts
 from pinfold.policy import discovery, edit, trust, widening
 from pinfold.policy.compile import git
 from pinfold.policy.discovery import POLICY_FILE
@@ -200,7 +201,8 @@ def main(arguments: argparse.Namespace) -> int:
         if os.path.lexists(path):
             raise PinfoldError(f"{path} exists. Edit it, or use `pinfold allow`.")
         trust.record_trust(sources, along_with=[edit.replacement(path, content)])
-    for note in notes:
+    repository = git.find_repository(site.workspace)
+    for note in (*notes, *(closed_parts(settings, repository) if repository else ())):
         complain(note)
     print(printable(f"Wrote and trusted {path}. Presets: {', '.join(presets) or 'none'}."))
     if sys.platform == "darwin" and arguments.from_srt is None:

@@ -17,3 +17,34 @@ def test_a_workspace_keeps_the_name_by_which_the_user_came(box):
     script = f"pwd; cat {link}/notes; ! cat {link.parent}/other/notes"
     assert inside(box, script, env={"PWD": link}) == f"{link}\nmine\n"
     assert inside(box, "pwd", env={"PWD": link.parent / "other"}) == f"{box.workspace}\n"
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "git clone -q --shared ~/main ~/between; git clone -q --shared ~/between .",
+        "git clone -q --separate-git-dir ~/'a [1].git' ~/main .",
+        "git clone -q ~/main .; mv .git ~/moved; ln -s ~/moved .git",
+    ],
+    ids=["shared", "separate", "linked"],
+)
+def test_one_pasted_line_opens_the_parts_of_a_repository_that_lie_elsewhere(box, layout):
+    outside(box, f"rm -rf .git; git clone -q ~/library ~/main; {layout}")
+    work = "git show HEAD:code; echo more >>code; git commit -qam More; git gc -q"
+    (line,) = re.findall(r"set it up so: `(.*)`", box.pinfold("init").stderr)
+    before = box.run("sh", "-ec", work)
+    assert before.returncode and not before.stdout and line in before.stderr
+    box.pinfold(*shlex.split(line)[1:]).ok()
+    after = box.run("sh", "-ec", work)
+    assert after.ok() == "code\n" and "set it up" not in after.stderr and "blocked" not in after.stderr
+    assert box.shell("cat ~/main/code").returncode
+    assert box.shell("cp code $(git rev-parse --git-path hooks/pre-commit)").returncode
+
+
+def test_alternates_that_a_run_has_written_open_nothing(box):
+    outside(box, "git clone -q ~/library ~/main")
+    inside(box, f"printf '%s\\n' {box.home}/main/.git/objects {box.home}/main >.git/objects/info/alternates")
+    said = box.pinfold("init").stderr
+    assert f"--local --read {box.home}/main/.git/objects`" in said
+    result = box.shell(f"echo ran; ls {box.home}/main/.git/objects")
+    assert result.returncode and result.stdout == "ran\n"
