@@ -21,18 +21,28 @@ _TEMPORARY = (
     r"\.te?mp(?:$|[.-]?\w*\d|\.|\w{6}$)|^\.?tmp[._-]?(?=\w*[\dA-Z_]|[a-z]{8}$)\w{6}|\.\d{5,}$|^sed\w{6}$(?<![a-z]{6})"
     r"|[.-](?=\w*[a-z])(?=\w+[A-Z])[^\W_]{6}$|[.-][0-9a-f]{16,}$"
 )
+# What a tool reads first of a repository, of its objects or of a package. It would be refused the rest next.
+_FIRST_OF_A_FOLDER = r"(.*\.git/objects)/.*|(.*\.git)/HEAD|(.*)/(?:Cargo\.toml|go\.mod)"
+
+
+def _wider(record: Record, rule: str) -> str | None:
+    """The folder that the attempt stands for, if any."""
+    if record.kind == "read" and record.cause == "unlisted":
+        found = re.fullmatch(_FIRST_OF_A_FOLDER, rule)
+        return found and "".join(found.groups(""))
+    folder, name = os.path.split(rule)
+    return folder if record.kind == "write" and re.search(_TEMPORARY, name) else None
 
 
 def lasting_rule(record: Record) -> str | None:
-    """As `literal_rule`, but a write to a temporary name needs its folder. No hint opens all of HOME."""
+    """As `literal_rule`, but an attempt may stand for its folder. No hint opens all of HOME."""
     rule = literal_rule(record)
-    if rule is None or record.kind != "write" or record.is_request:
-        return rule
-    folder, name = os.path.split(rule)
-    if not re.search(_TEMPORARY, name):
+    if rule is None or record.is_request or not (folder := _wider(record, rule)):
         return rule
     spans_home = f"{os.path.realpath(os.path.expanduser('~'))}/".startswith(f"{folder.rstrip('/')}/")
-    return folder if record.cause == "unlisted" and not spans_home else None
+    if record.cause == "unlisted" and not spans_home:
+        return folder
+    return rule if record.kind == "read" else None
 
 
 def allow_arguments(record: Record) -> str | None:
