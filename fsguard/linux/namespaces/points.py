@@ -19,9 +19,9 @@ from fsguard.linux.layout import PUBLISHED, WIRES, Layout
 # Each placeholder takes time at every launch. A name past these is simply absent.
 MOST_NAMES = 512
 # Tools look for these in every folder above the project, as for dot-names. Absence is the answer they can
-# take.
+# take. Not so for `go.work`, without which Go would quietly build with other versions of the modules.
 _SOUGHT_ABOVE = (
-    *(b"AGENTS.md", b"CLAUDE.md", b"GEMINI.md", b"Cargo.toml", b"rust-toolchain.toml", b"go.mod", b"go.work"),
+    *(b"AGENTS.md", b"CLAUDE.md", b"GEMINI.md", b"Cargo.toml", b"rust-toolchain.toml", b"go.mod"),
     *(b"node_modules", b"package.json", b"package-lock.json", b"pnpm-workspace.yaml", b"yarn.lock"),
     *(b"jsconfig.json", b"tsconfig.json", b"mise.toml", b"settings.gradle"),
     *(b"pyproject.toml", b"pytest.ini", b"setup.cfg", b"tox.ini", b"uv.toml"),

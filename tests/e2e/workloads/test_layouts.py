@@ -48,3 +48,12 @@ def test_alternates_that_a_run_has_written_open_nothing(box):
     assert f"--local --read {box.home}/main/.git/objects`" in said
     result = box.shell(f"echo ran; ls {box.home}/main/.git/objects")
     assert result.returncode and result.stdout == "ran\n"
+
+
+def test_go_does_not_quietly_build_without_the_workspace_file_above(box, need):
+    need("go")
+    box.write("go.mod", "module ok.test/a\ngo 1.18\n")
+    above = box.write(box.root / "go.work", "go 1.18\nuse ./workspace\n")
+    result = box.run("go", "list", "-m")
+    assert result.returncode and f"pinfold allow --read {above}\n" in result.stderr
+    assert box.run("go", "env", "GOWORK", options=["--allow-read", above]).ok() == f"{above}\n"
