@@ -57,3 +57,11 @@ def test_go_does_not_quietly_build_without_the_workspace_file_above(box, need):
     result = box.run("go", "list", "-m")
     assert result.returncode and f"pinfold allow --read {above}\n" in result.stderr
     assert box.run("go", "env", "GOWORK", options=["--allow-read", above]).ok() == f"{above}\n"
+
+
+def test_housekeeping_in_a_linked_worktree_is_no_block(box):
+    outside(box, "git worktree add -q ~/linked; mkdir .git/empty")
+    assert "blocked" not in box.run("git", "gc", "-q", cwd="~/linked").stderr
+    assert not box.path(".git/refs/heads/linked").exists()
+    said = box.run("rmdir", box.path(".git/empty"), cwd="~/linked").stderr
+    assert "blocked 1 attempt" in said and box.path(".git/empty").exists()

@@ -48,6 +48,12 @@ def _listing(top: Place, folder: bytes) -> Iterator[tuple[bytes, bool, bool]]:
             yield entry.name, entry.is_dir(follow_symlinks=False), entry.is_symlink()
 
 
+def _has_entries(folder: Place) -> bool:
+    with contextlib.suppress(OSError):
+        return any(_listing(folder, folder.path))
+    return False
+
+
 def _check_vacant(place: Place, is_folder: bool = False) -> None:
     if place.status:
         fail(errno.EEXIST)
@@ -262,6 +268,10 @@ class Names:
         verdict = self._enforcer.on_write(place, is_folder=place.type == stat.S_IFDIR)
         if is_removal and place.type == stat.S_IFDIR:
             verdict = _for_empty_folder(place, verdict)
+            # `git gc` tries to remove folders that are in use, and expects this error.
+            is_unlisted = verdict.action == "deny" and verdict.cause == "unlisted"
+            if is_unlisted and self._enforcer.on_read(place).action == "allow" and _has_entries(place):
+                fail(errno.ENOTEMPTY)
         if verdict.vetting:
             self._vetted.check_removal(call, place, verdict)
             return verdict._replace(action="allow", reason="vetted")
