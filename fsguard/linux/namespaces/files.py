@@ -141,9 +141,17 @@ class MountedFiles(FileHooks):
         )
         return [
             path
-            for path in dict.fromkeys(map(os.path.normpath, paths))
+            for path in dict.fromkeys(self._followed(os.path.normpath(it)) for it in paths)
             if self._files.decide("read", path).action == "deny" and self._is_withheld(path)
         ]
+
+    def _followed(self, path: bytes) -> bytes:
+        """The name that the rules know, where the way is one of the layout's links, as to a linked home."""
+        for link in self._layout.links:
+            if path.startswith(link.path + b"/"):
+                target = os.path.join(os.path.dirname(link.path), link.target)
+                return os.path.normpath(target + path.removeprefix(link.path))
+        return path
 
     def uncovered(self) -> list[bytes]:
         return stale(self._covers, self._host)

@@ -65,3 +65,10 @@ def test_housekeeping_in_a_linked_worktree_is_no_block(box):
     assert not box.path(".git/refs/heads/linked").exists()
     said = box.run("rmdir", box.path(".git/empty"), cwd="~/linked").stderr
     assert "blocked 1 attempt" in said and box.path(".git/empty").exists()
+
+
+def test_a_key_is_known_as_one_in_a_home_behind_a_link(box):
+    key = box.write("~/.ssh/id_ed25519", "dummy")
+    result = box.shell("cat ~/.ssh/id_ed25519", env={"HOME": box.symlink(box.root / "link", "home")})
+    assert result.returncode and f"blocked 1 attempt\n  read {key}" in result.stderr
+    assert "pinfold allow" not in result.stderr
