@@ -72,3 +72,11 @@ def test_a_key_is_known_as_one_in_a_home_behind_a_link(box):
     result = box.shell("cat ~/.ssh/id_ed25519", env={"HOME": box.symlink(box.root / "link", "home")})
     assert result.returncode and f"blocked 1 attempt\n  read {key}" in result.stderr
     assert "pinfold allow" not in result.stderr
+
+
+def test_a_compiler_is_chosen_and_flagged_as_outside(box):
+    flags = "-O2 -DLEVEL=2 -isystem /opt/conda/envs/a1b2/include -fdebug-prefix-map=/a=/b -Wl,-rpath,/opt/lib"
+    token = "ghp_" + "a1B2c3" * 6
+    variables = {"CC": "ccache gcc", "CFLAGS": flags, "CPPFLAGS": f"-O2 -DTOKEN={token}"}
+    lines = box.run("printenv", *variables, env=variables).ok().splitlines()
+    assert lines[:2] == ["ccache gcc", flags] and token not in lines[2]
