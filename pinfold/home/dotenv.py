@@ -122,6 +122,17 @@ def remember(paths: set[str], known: dict[str, Any]) -> None:
     known["paths"] = {path: old.get(path) for path in [*sorted(paths), *old][: len(paths) + _MOST_GONE]}
 
 
+def checkout_of(path: str, root: str) -> tuple[str, str]:
+    """The nearest checkout around a file beneath `root`, and the path of its index."""
+    checkout = os.path.dirname(path)
+    while checkout != root and not os.path.lexists(f"{checkout}/.git"):
+        checkout = os.path.dirname(checkout)
+    index = f"{checkout}/.git/index"
+    with contextlib.suppress(PinfoldError):
+        index = (pointer(f"{checkout}/.git", b"gitdir: ") or f"{checkout}/.git") + "/index"
+    return checkout, index
+
+
 def is_private(path: str, root: str, known: dict[str, Any]) -> bool:
     """Whether this is a file, and not one that git tracks.
 
@@ -135,12 +146,7 @@ def is_private(path: str, root: str, known: dict[str, Any]) -> bool:
         return may_exist(path)
     if kind in (stat.S_IFDIR, stat.S_IFLNK) or os.path.realpath(path) != path:
         return False
-    checkout = os.path.dirname(path)
-    while checkout != root and not os.path.lexists(f"{checkout}/.git"):
-        checkout = os.path.dirname(checkout)
-    index = f"{checkout}/.git/index"
-    with contextlib.suppress(PinfoldError):
-        index = (pointer(f"{checkout}/.git", b"gitdir: ") or f"{checkout}/.git") + "/index"
+    checkout, index = checkout_of(path, root)
     stamps, was = [stamp(path), stamp(index)], known["paths"].get(path)
     if not was or was["stamps"] != stamps:
         has_name, has_content = _look_up(index, os.path.relpath(path, checkout), path)

@@ -42,8 +42,13 @@ class _Watches:
             self._folders[number] = folder
             self.is_whole &= number >= 0 or not has_dotenv
 
+    def add_index(self, index: str) -> None:
+        """A sandbox can choose this path, so no event's path is ever spelt by it."""
+        folder, mask = os.fsencode(os.path.dirname(index)), _IN_MOVED_TO | _IN_ONLYDIR | _IN_MASK_ADD
+        self._call("inotify_add_watch", self._descriptor, folder + b"\0", mask)
+
     def events(self, wait: bool) -> Iterator[tuple[int, str]]:
-        """Each event's mask and path."""
+        """Each event's mask and path. The path is empty where any file's verdict may have changed."""
         seconds = (None if self.is_whole else _POLL_SECONDS) if wait else _PAUSE_SECONDS
         if wait and self._flood > _FLOOD_READS:
             time.sleep(_FLOOD_SECONDS)
@@ -56,8 +61,10 @@ class _Watches:
         for number, mask, name in libc.inotify_events(self._descriptor):
             if mask & _IN_IGNORED:
                 self._folders.pop(number, None)
-            elif mask & (_IN_ISDIR | _IN_Q_OVERFLOW) or b".env" in name:
-                yield mask, os.path.join(self._folders.get(number, ""), os.fsdecode(name))
+            elif mask & _IN_Q_OVERFLOW or (name == b"index" and not mask & _IN_ISDIR):
+                yield mask, ""
+            elif number in self._folders and (mask & _IN_ISDIR or b".env" in name):
+                yield mask, os.path.join(self._folders[number], os.fsdecode(name))
 
     def _call(self, name: str, *arguments: int | bytes) -> int:
         if not self.is_used:
@@ -96,10 +103,13 @@ def changes(
         for mask, path in watches.events(wait=not walks):
             if mask & _IN_Q_OVERFLOW:
                 walks, is_due = [dotenv.walk(root, watches.add)], True
+            elif not path:
+                is_due = True
             elif not mask & _IN_ISDIR:
                 found |= {path} if dotenv.is_dotenv(os.path.basename(path)) else set()
             elif mask & _ARRIVALS and os.path.basename(path) not in dotenv.SKIPPED:
                 walks.append(dotenv.walk(path, watches.add))
+        changed = found.copy()
         if is_due:
             found.update(filter(os.path.lexists, dotenv.usual(root)))
         if walks:
@@ -107,6 +117,8 @@ def changes(
                 batch = [it for _, it in zip(range(_ENTRIES_BETWEEN_LOOKS), walks[-1], strict=False)]
             found.update(filter(None, batch))
             walks = walks if len(batch) == _ENTRIES_BETWEEN_LOOKS else walks[:-1]
+        for path in changed | (found - known):  # A checkout writes its files first, and the index last.
+            watches.add_index(dotenv.checkout_of(path, root)[1])
         known |= found
         for path in found:
             watches.add(os.path.dirname(path), has_dotenv=True)

@@ -202,3 +202,18 @@ def test_an_empty_file_that_git_brings_is_left_alone_until_it_is_filled(project)
     box.shell("rm .env && git checkout -q .env").ok()
     box.write(".env", f"TOKEN={DUMMY}\n")
     assert "stand_in" in box.run("cat", ".env").ok()
+
+
+@pytest.mark.linux
+@pytest.mark.promise(3)
+def test_a_file_that_git_brings_during_a_run_is_shown_once_the_index_has_it(project):
+    """A checkout writes the index last."""
+    box, shell = project, Conversation(project)
+    assert shell.run("sleep 1")[0] == 0  # Until then the run only polls.
+    for name in ("new/.env", "new/.env.local"):
+        box.write(name, f"TOKEN={DUMMY} # {name}\n")
+        wait_for(lambda name=name: "stand_in" in shell.run(f"cat {name}")[1])
+    box.native("git", "add", "new/.env").ok()
+    wait_for(lambda: DUMMY in shell.run("cat new/.env")[1], 20)
+    assert "stand_in" in shell.run("cat new/.env.local")[1]
+    shell.end()
