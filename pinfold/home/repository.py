@@ -34,12 +34,13 @@ def closed_parts(settings: Settings, repository: Repository) -> list[str]:
     They are never opened unasked: a run can write `alternates`, and a `.git` file can come in an archive.
     """
     files, is_whole = settings.guard.files, repository.checkout == settings.workspace
-    needs: list[tuple[Access, str]] = [("read", it) for it in _lenders(f"{repository.common}/objects")]
+    borrowers = (repository.common, *_submodules(repository))
+    needs: list[tuple[Access, str]] = [("read", it) for own in borrowers for it in _lenders(f"{own}/objects")]
     if not within(repository.folder, settings.home.dotenv_root) and os.path.isfile(
         f"{repository.folder}/HEAD"
     ):
-        needs += (("write" if is_whole else "read", it) for it in dict.fromkeys(repository[1:]))
-    if not (closed := [it for it in needs if _is_closed(files, *it)]):
+        needs += (("write" if is_whole else "read", it) for it in (repository.folder, repository.common))
+    if not (closed := [it for it in dict.fromkeys(needs) if _is_closed(files, *it)]):
         return []
     words = " ".join(f"--{access} {shlex.quote(quote(path))}" for access, path in closed)
     return [
@@ -89,7 +90,11 @@ def _refuse_password(files: FilePolicy, repository: Repository) -> None:
 def _configs(repository: Repository) -> Iterator[str]:
     """The repository's, the worktree's and each submodule's."""
     yield from (f"{repository.common}/config", f"{repository.folder}/config.worktree")
+    yield from (f"{folder}/config" for folder in _submodules(repository))
+
+
+def _submodules(repository: Repository) -> Iterator[str]:
     for folder, inside, names in os.walk(f"{repository.folder}/modules"):
         if "config" in names:
-            yield f"{folder}/config"
+            yield folder
             inside[:] = {"modules"}.intersection(inside)

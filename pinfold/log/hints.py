@@ -22,7 +22,7 @@ _TEMPORARY = (
     r"|[.-](?=\w*[a-z])(?=\w+[A-Z])[^\W_]{6}$|[.-][0-9a-f]{16,}$"
 )
 # What a tool reads first of a repository, of its objects or of a package. It would be refused the rest next.
-_FIRST_OF_A_FOLDER = r"(.*\.git/objects)/.*|(.*\.git)/HEAD|(.*)/(?:Cargo\.toml|go\.mod)"
+_FIRST_OF_A_FOLDER = r"(.*\.git/(?:modules/.+/)?objects)/.*|(.*\.git)/HEAD|(.*)/(?:Cargo\.toml|go\.mod)"
 
 
 def _wider(record: Record, rule: str) -> str | None:

@@ -25,12 +25,14 @@ def test_a_workspace_keeps_the_name_by_which_the_user_came(box):
         "git clone -q --shared ~/main ~/between; git clone -q --shared ~/between .",
         "git clone -q --separate-git-dir ~/'a [1].git' ~/main .",
         "git clone -q ~/main .; mv .git ~/moved; ln -s ~/moved .git",
+        "git -C ~/main submodule -q add ~/library inner; git -C ~/main commit -qm Inner; "
+        "git clone -q --reference ~/main --recurse-submodules file://$HOME/main .",
     ],
-    ids=["shared", "separate", "linked"],
+    ids=["shared", "separate", "linked", "submodules"],
 )
 def test_one_pasted_line_opens_the_parts_of_a_repository_that_lie_elsewhere(box, layout):
     outside(box, f"rm -rf .git; git clone -q ~/library ~/main; {layout}")
-    work = "git show HEAD:code; echo more >>code; git commit -qam More; git gc -q"
+    work = "git show HEAD:code; echo more >>code; git commit -qam More; git gc -q; git status >&2"
     (line,) = re.findall(r"set it up so: `(.*)`", box.pinfold("init").stderr)
     before = box.run("sh", "-ec", work)
     assert before.returncode and not before.stdout and line in before.stderr

@@ -39,6 +39,7 @@ def test_a_temporary_name_gives_way_to_its_folder(name):
     "path, opened",
     [
         ("/src/a/.git/objects/f6/816f", "/src/a/.git/objects"),
+        ("/src/a/.git/modules/b/objects/pack", "/src/a/.git/modules/b/objects"),
         ("/src/a.git/HEAD", "/src/a.git"),
         ("/src/a/Cargo.toml", "/src/a"),
         ("/src/a/go.mod", "/src/a"),
