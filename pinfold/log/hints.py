@@ -23,6 +23,8 @@ _TEMPORARY = (
 )
 # What a tool reads first of a repository, of its objects or of a package. It would be refused the rest next.
 _FIRST_OF_A_FOLDER = r"(.*\.git/(?:modules/.+/)?objects)/.*|(.*\.git)/HEAD|(.*)/(?:Cargo\.toml|go\.mod)"
+# Git takes another name for a new worktree's folder at each try.
+_OF_A_WORKTREE = r"(.*/\.git/worktrees)/.*"
 
 
 def _wider(record: Record, rule: str) -> str | None:
@@ -30,6 +32,12 @@ def _wider(record: Record, rule: str) -> str | None:
     if record.kind == "read" and record.cause == "unlisted":
         found = re.fullmatch(_FIRST_OF_A_FOLDER, rule)
         return found and "".join(found.groups(""))
+    if (
+        record.kind == "write"
+        and record.cause == "unlisted"
+        and (found := re.fullmatch(_OF_A_WORKTREE, rule))
+    ):
+        return found[1]
     folder, name = os.path.split(rule)
     return folder if record.kind == "write" and re.search(_TEMPORARY, name) else None
 
@@ -37,6 +45,8 @@ def _wider(record: Record, rule: str) -> str | None:
 def lasting_rule(record: Record) -> str | None:
     """As `literal_rule`, but an attempt may stand for its folder. No hint opens all of HOME."""
     rule = literal_rule(record)
+    if record.kind == "write" and record.cause == "rule" and record.target.endswith("/.git"):
+        return rule if record.is_request else None  # That file could then send git to any hooks.
     if rule is None or record.is_request or not (folder := _wider(record, rule)):
         return rule
     spans_home = f"{os.path.realpath(os.path.expanduser('~'))}/".startswith(f"{folder.rstrip('/')}/")

@@ -41,7 +41,7 @@ def link_refusal(path: bytes, content: bytes, files: FilePolicy, resolve: Resolv
     # The text itself must hold the protected names, or moving the file's folder could lose them.
     target = _destination(path, link[1], resolve) if re.search(_INNER_GIT_FOLDER, link[1]) else None
     if not target or not re.search(_INNER_GIT_FOLDER, target):
-        return "gitdir must lead straight to a folder under .git/modules or .git/worktrees"
+        return "gitdir must lead straight to a folder under .git/modules or .git/worktrees. Do this outside"
     if not _is_guarded(target, files):
         return "gitdir leads to a folder whose config and hooks are not protected"
     return None

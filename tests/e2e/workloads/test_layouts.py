@@ -82,3 +82,19 @@ def test_a_compiler_is_chosen_and_flagged_as_outside(box):
     variables = {"CC": "ccache gcc", "CFLAGS": flags, "CPPFLAGS": f"-O2 -DTOKEN={token}"}
     lines = box.run("printenv", *variables, env=variables).ok().splitlines()
     assert lines[:2] == ["ccache gcc", flags] and token not in lines[2]
+
+
+def test_the_hint_lets_a_linked_worktree_add_another(box):
+    outside(box, "git worktree add -q ~/linked")
+    work = "git worktree add -q tree; git -C tree commit -q --allow-empty -m Tree"
+    (line,) = set(re.findall(r"pinfold (allow .*)", box.run("sh", "-ec", work, cwd="~/linked").stderr))
+    box.pinfold(*shlex.split(line), cwd="~/linked").ok()
+    inside(box, work, cwd="~/linked")
+    assert box.run("git", "config", "core.pager", "./x", cwd="~/linked/tree").returncode
+    planted = box.path(".git/worktrees/tree/config.worktree")
+    assert box.run("git", "config", "-f", planted, "core.pager", "./x", cwd="~/linked").returncode
+
+
+def test_no_hint_opens_a_git_file(box):
+    said = box.shell("git init -q --separate-git-dir data new").stderr
+    assert "Do this outside" in said and "pinfold allow" not in said
