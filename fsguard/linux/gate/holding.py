@@ -70,7 +70,7 @@ def explain(process: int, path: bytes, signal_number: int | None = None) -> None
 
     def say(stream: int) -> None:
         with contextlib.suppress(OSError), open(stream, "wb", buffering=0) as file:
-            file.write(f"pinfold: {os.fsdecode(path)!a} is protected, and was not changed.\n".encode())
+            file.write(f"pinfold: {os.fsdecode(path)!r} is protected, and was not changed.\n".encode())
 
     with contextlib.suppress(OSError, RuntimeError):
         os.stat("status", dir_fd=process)  # Fails if it has gone, after which its id may be another's.

@@ -98,3 +98,12 @@ def test_the_hint_lets_a_linked_worktree_add_another(box):
 def test_no_hint_opens_a_git_file(box):
     said = box.shell("git init -q --separate-git-dir data new").stderr
     assert "Do this outside" in said and "pinfold allow" not in said
+
+
+@pytest.mark.machines("plain")
+def test_a_refusal_spells_a_name_as_the_user_does(box):
+    box.mkdir("Zoë\x1b")
+    assert (
+        "/Zoë\\x1b/.envrc' is protected"
+        in box.run("bash", "-c", 'echo x >"$0/.envrc"; sleep 1', "Zoë\x1b").stderr
+    )
