@@ -107,3 +107,11 @@ def test_a_refusal_spells_a_name_as_the_user_does(box):
         "/Zoë\\x1b/.envrc' is protected"
         in box.run("bash", "-c", 'echo x >"$0/.envrc"; sleep 1', "Zoë\x1b").stderr
     )
+
+
+def test_condas_probes_of_its_base_are_left_to_the_log(box):
+    names = ("conda-meta/history", "pkgs/urls.txt", "envs/.conda_envs_dir_test", "lib/other")
+    paths = [box.write(f"~/miniforge3/{name}") for name in names]
+    variables = {"CONDA_EXE": box.write("~/miniforge3/bin/conda"), "CONDA_PREFIX": box.path("~/miniforge3")}
+    said = box.shell('for each; do true >>"$each"; done', *paths, env=variables).stderr
+    assert f"blocked 1 attempt\n  write {paths[-1]}" in said and len(box.denials(kind="write")) == 4
