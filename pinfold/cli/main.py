@@ -63,3 +63,6 @@ def main() -> int:
     except OSError as error:
         complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
         return EXIT_FAILURE
+    except RuntimeError as error:  # Python has no narrower class for a thread that cannot start.
+        complain(f"{error}. If you are short of processes, raise `ulimit -u`.")
+        return EXIT_FAILURE

@@ -126,3 +126,26 @@ def test_the_running_proxy_is_confined_and_has_none_of_the_users_variables(box, 
     assert (status["Seccomp"], status["NoNewPrivs"], int(status["CapEff"], 16)) == ("2", "1", 0)
     with contextlib.suppress(PermissionError):  # Only root may look at all.
         assert b"dummy-value" not in (folder / "environ").read_bytes()
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("allowed", [0, 1, 2, 99])
+def test_a_supervisor_that_can_start_no_more_threads_ends_the_run_and_says_so(box, allowed):
+    launcher = f"""
+import itertools, os, sys, threading
+supervisor, count, start = os.getpid(), itertools.count(), threading.Thread.start
+def limited(thread):
+    if os.getpid() == supervisor and next(count) >= {allowed}:
+        raise RuntimeError("can't start new thread")
+    start(thread)
+threading.Thread.start = limited
+from pinfold.cli.main import main
+sys.exit(main())
+"""
+    script = "echo ran" if allowed == 99 else "sleep 60; echo ran"
+    result = box.native(sys.executable, "-Ic", launcher, *box.command("sh", "-c", script)[1:])
+    if allowed == 99:
+        assert result.ok() == "ran\n"
+    else:
+        assert (result.returncode, result.stdout) == (125, "")
+        assert "raise `ulimit -u`" in result.stderr and "Traceback" not in result.stderr
