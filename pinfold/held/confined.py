@@ -15,11 +15,11 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from pinfold import hostile, places
+from pinfold import places
 from pinfold.atomic import write_atomically
+from pinfold.policy.compile.git import object_folders
 
 SECONDS = 20
-_MOST_ALTERNATES, _LARGEST_LIST = 100, 1 << 16
 # Git streams a blob that is over the threshold, which must therefore lie below what it may allocate.
 _LARGEST_ALLOCATION = "256m"
 _CONFIG = """\
@@ -52,23 +52,6 @@ def empty_repository(scratch: str, algorithm: str) -> str:
     for name, text in (("config", config), ("HEAD", "ref: refs/heads/none\n")):
         write_atomically(f"{folder}/{name}", text.encode(), sync=False)  # Another run may be reading it.
     return folder
-
-
-def object_folders(own: str, may_read: Callable[[str], bool]) -> list[str]:
-    """The real paths of a folder of objects and of its alternates, as `git clone --reference` leaves them.
-
-    A run can plant a link or an alternate. So one counts only if it leads to a folder that is named for
-    objects, and that the tree may read itself.
-    """
-    found, named = list[str](), [own]
-    for path in named:
-        real = os.path.realpath(path)
-        if real not in found and (real == own or (real.endswith("objects") and may_read(real))):
-            found.append(real)
-            listed = hostile.read_real(f"{real}/info/alternates", _LARGEST_LIST) or b""
-            lines = re.findall(rb"(?m)^[^#\n\0][^\n\0]*", listed)[: _MOST_ALTERNATES - len(named)]
-            named += (os.path.join(real, os.fsdecode(it)) for it in lines)
-    return found
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from fsguard.rules.paths import Access, FilePolicy
 from pinfold.errors import PinfoldError
 from pinfold.home.copies import LARGEST_COPY, mask
 from pinfold.hostile import read_real
-from pinfold.policy.compile.git import Repository, find_repository
+from pinfold.policy.compile.git import Repository, find_repository, object_folders
 from pinfold.policy.compile.home import is_written
 from pinfold.policy.patterns import quote
 from pinfold.policy.settings import Settings
@@ -58,15 +58,8 @@ def _is_closed(files: FilePolicy, access: Access, folder: str) -> bool:
 
 def _lenders(own: str) -> list[str]:
     """The folders of objects that `git clone --shared` or `--reference` has left this one to borrow from."""
-    found = [own]
-    for folder in found:
-        if os.path.lexists(path := f"{folder}/info/alternates"):
-            for line in (read_real(path, LARGEST_COPY) or b"").splitlines()[:_MOST_LENDERS]:
-                real = "" if b"\0" in line else os.path.realpath(os.path.join(folder, os.fsdecode(line)))
-                is_new = real not in found and len(found) <= _MOST_LENDERS
-                if is_new and real.endswith("/objects") and os.path.isdir(f"{real}/pack"):
-                    found.append(real)
-    return found[1:]
+    found = object_folders(own, lambda it: os.path.isdir(f"{it}/pack"))
+    return [it for it in found if it != own][:_MOST_LENDERS]
 
 
 def _refuse_password(files: FilePolicy, repository: Repository) -> None:

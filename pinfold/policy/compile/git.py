@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from fsguard.rules.projects import DEPENDENCIES
 from pinfold import places
 from pinfold.errors import PinfoldError
+from pinfold.hostile import read_real
 from pinfold.policy.discovery import nearest_holding
 from pinfold.policy.keys import Entry
 from pinfold.policy.layers import Layer, read_file
@@ -16,6 +17,7 @@ from pinfold.policy.site import Site, within
 
 ANY_GIT_FOLDER = "/**/.git/"
 DEEPEST_INCLUDE = 10
+_MOST_ALTERNATES, _LARGEST_LIST = 100, 1 << 16
 # The keys of package.json in which hook managers look for commands.
 HOOK_KEYS = ("husky", "gitHooks", "lint-staged", "nano-staged", "pre-commit", "simple-git-hooks")
 NAMING_KEYS = (
@@ -33,7 +35,9 @@ COMMAND_KEYS = (
     b"command",
     b"driver",
 )
-_WORD = r"""'[^']*'|"[^"]*"|[^\s"';&|<>]+"""
+_WORD = r"""(?:'[^']*'|"[^"]*"|[^\s"';&|<>]+)+"""
+# A variable or a command at the start of a path, as `$(git rev-parse --show-toplevel)/`.
+_COMPUTED_TOP = r"""(?:\$\([^()]*\)|`[^`]*`|\$(?!\{?HOME\b)\{?\w+\}?)(?=["']?/)"""
 # Beside its own git folder, these are all that a linked worktree changes. Git writes NAME.lock and renames.
 SHARED_BY_WORKTREES = (
     *("objects", "refs", "reftable", "logs", "lfs", "rr-cache", "config", "config.lock"),
@@ -72,6 +76,23 @@ def find_repository(workspace: str) -> Repository | None:
     return Repository(checkout, folder, pointer(os.path.join(folder, "commondir")) or folder)
 
 
+def object_folders(own: str, counts: Callable[[str], bool]) -> list[str]:
+    """The real paths of a folder of objects and of its alternates, as `git clone --reference` leaves them.
+
+    A run can plant a link or an alternate. So one is taken only if it leads to a folder that is named for
+    objects, and that the caller `counts`.
+    """
+    found, named = list[str](), [own]
+    for path in named:
+        real = os.path.realpath(path)
+        if real not in found and (real == own or (real.endswith("objects") and counts(real))):
+            found.append(real)
+            if listed := read_real(f"{real}/info/alternates", _LARGEST_LIST):
+                lines = re.findall(rb"(?m)^[^#\n\0][^\n\0]*", listed)[: _MOST_ALTERNATES - len(named)]
+                named += (os.path.join(real, os.fsdecode(it)) for it in lines)
+    return found
+
+
 def _may_name_a_script(content: bytes) -> bool:
     """Git LFS's commands, which many a config has, name none."""
     settings = (line.partition(b"=") for line in content.splitlines())
@@ -98,10 +119,18 @@ def config_values(file: str, *names: bytes, commands: bool = False) -> list[tupl
     return [(key, os.fsdecode(value)) for key, value in entries if value and key.endswith(names)]
 
 
-def scripts(command: str, checkout: str) -> Iterator[str]:
-    """The project's own files that a shell command names. Another branch may have one that is not there."""
-    for index, word in enumerate(it.strip("\"'") for it in re.findall(_WORD, command)):
-        path = os.path.normpath(os.path.join(checkout, word))
+def scripts(command: str, checkout: str, home: str) -> Iterator[str]:
+    """The project's own files that a shell command names. Another branch may have one that is not there.
+
+    A folder that the shell works out is taken for the checkout, where git runs the command.
+    """
+    for index, quoted in enumerate(re.findall(_WORD, re.sub(_COMPUTED_TOP, ".", command))):
+        word = re.sub("[\"']", "", quoted)
+        if word != quoted:  # It may be a command itself, as after `sh -c`.
+            yield from scripts(word, checkout, home)
+        top, _, rest = word.partition("/")
+        parts = (home, rest) if top in ("~", "$HOME", "${HOME}") else (checkout, word)
+        path = os.path.normpath(os.path.join(*parts))
         is_script = os.path.isfile(path) or word.startswith("./") or (not index and "/" in word)
         is_own = DEPENDENCIES.isdisjoint(os.fsencode(path.removeprefix(checkout)).split(b"/"))
         if is_script and is_own and within(path, checkout) and not os.path.isdir(path):
@@ -119,7 +148,7 @@ def redirections(file: str, checkout: str, home: str, depth: int = 0) -> Iterato
             if depth < DEEPEST_INCLUDE:
                 yield from redirections(included, checkout, home, depth + 1)
         elif key.endswith(COMMAND_KEYS):
-            yield from (("script", it) for it in scripts(value, checkout))
+            yield from (("script", it) for it in scripts(value, checkout, home))
 
 
 def user_config_files(home: str, environ: Mapping[str, str]) -> list[str]:

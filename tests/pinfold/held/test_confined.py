@@ -16,8 +16,9 @@ from fsguard.macos import confinement as seatbelt
 from fsguard.rules.paths import FilePolicy
 from pinfold import imports
 from pinfold.held import confined
-from pinfold.held.confined import ConfinedGit, empty_repository, object_folders
+from pinfold.held.confined import ConfinedGit, empty_repository
 from pinfold.held.judge import find_git
+from pinfold.policy.compile.git import object_folders
 from tests.e2e.harness.box import wait_for
 from tests.fsguard.macos.fakes.mac import Mac
 from tests.fsguard.macos.fakes.seatbelt import Profile

@@ -1,5 +1,7 @@
 """Git's files: shut where they run code, open where a commit needs them."""
 
+import os
+
 import pytest
 
 
@@ -71,6 +73,31 @@ def test_a_script_that_gits_config_names_is_held_like_a_hook(project):
     expected = dict.fromkeys(["tools/watch", "strip.py", "absent", "my tools/text"], "git-hook")
     expected |= dict.fromkeys([".venv/bin/python", "src/a", "s/a/b", "notes.py"], "allow")
     assert {name: project.action(loaded, "write", name) for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "$(git rev-parse --show-toplevel)/tools/strip %f",
+        '"$(git rev-parse --show-toplevel)"/tools/strip',
+        'python "$(git rev-parse --show-toplevel)/tools/strip"',
+        "python `git rev-parse --show-toplevel`/tools/strip",
+        "python ${PWD}/tools/strip",
+        "sh -c 'cat | python tools/strip --quiet'",
+        "python ~/{inner}/tools/strip",
+        'python "$HOME/{inner}/tools/strip"',
+    ],
+)
+def test_a_script_is_held_however_the_shell_comes_to_its_path(project, command):
+    for name in ("tools/strip", "tools/other"):
+        project.write(name, "")
+    value = command.replace("{inner}", os.path.relpath(project.workspace, project.home)).replace('"', '\\"')
+    project.write(".git/config", f'[filter "x"]\nclean = {value}\n')
+    loaded = project.load()
+    assert [project.action(loaded, "write", f"tools/{it}") for it in ("strip", "other")] == [
+        "git-hook",
+        "allow",
+    ]
 
 
 def test_a_config_that_cannot_be_read_for_hooks_stops_the_run(project):
