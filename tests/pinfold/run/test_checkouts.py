@@ -70,7 +70,9 @@ def test_a_commit_that_cannot_be_read_leaves_a_doubt(tmp_path, need):
     for words in (["init", "-q"], commit):
         subprocess.run([*git, *words], check=True)
     repository = find_repository(str(tmp_path))
-    followers = [checkouts.Follower(repository, it, bool, bool, max) for it in (git[0], None)]
+    followers = [
+        checkouts.Follower(repository, it, bool, bool, max) for it in (ConfinedGit(git[0], bool), None)
+    ]
     for words in (["switch", "-qc", "other"], commit):
         subprocess.run([*git, *words], check=True)
     assert [it.look() for it in followers] == [([], [])] * 2
