@@ -117,17 +117,13 @@ def is_wanted(config, item):
         return False
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     if "machine" not in parameters:
-        return not config.getoption("replay")
+        is_heavy = bool(item.get_closest_marker("heavy"))
+        return is_heavy if config.getoption("replay") else not is_heavy or bool(config.getoption("machine"))
     # A test with none of the chosen machines has pytest's placeholder here, and would count as skipped.
     if not isinstance(machine := parameters["machine"], str):
         return False
     limits = [marker.args for marker in item.callspec.marks if marker.name == "machines"]
     return machine == "mac" or all(machine in names for names in limits)
-
-
-def pytest_ignore_collect(collection_path, config):
-    if config.getoption("replay") and collection_path.parent == config.rootpath / "tests":
-        return collection_path.name != "e2e" or None
 
 
 @pytest.hookimpl(wrapper=True)

@@ -38,6 +38,7 @@ def load(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", POLICIES)
+@pytest.mark.heavy
 def test_a_documented_policy_suits_both_platforms(load, name):
     settings = load(POLICIES[name])
     assert walls.describe(settings).name and seatbelt.describe(settings).why.startswith("alone")

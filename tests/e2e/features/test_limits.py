@@ -65,6 +65,7 @@ def test_time_ends_the_run_with_124(box):
 @BOTH_WALLS
 @pytest.mark.parametrize(("name", "amount", "status"), [("time", "8s", 124), ("cpu", "0.5s", 137)])
 @pytest.mark.waits
+@pytest.mark.heavy
 def test_a_detached_process_is_limited_and_logged_while_the_job_is_stopped(box, name, amount, status):
     box.configure(limits={name: amount})
     source = """

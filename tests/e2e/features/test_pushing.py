@@ -211,6 +211,7 @@ def test_signing_by_gpg_with_the_key_of_the_users_own_address(box, need):
 
 @pytest.mark.promise(3)
 @pytest.mark.once
+@pytest.mark.heavy
 def test_the_token_that_lfs_gets_by_ssh_stays_outside(box, forge, serve, authority, need):
     site, token, stored = serve(HttpServer(authority=authority)), "Bearer dummy-lfs-token-0123456789", {}
     base = f"{forge.folder}/app.git/info/lfs"

@@ -102,6 +102,7 @@ def test_a_registry_gets_the_credential_for_installing_and_for_nothing_else(box,
 
 
 @pytest.mark.machines("plain", "docker")
+@pytest.mark.heavy
 def test_the_jvm_trusts_the_runs_ca_and_a_server_is_still_verified(box, serve, authority, need):
     need("javac"), need("curl")
     internet = Internet(box, serve, authority)

@@ -50,6 +50,7 @@ LIKELY = st.one_of(
 @pytest.mark.parametrize(
     "core", ["report", pytest.param("off", marks=pytest.mark.machines("plain", "docker"))]
 )
+@pytest.mark.heavy
 def test_undo_after_random_file_calls_gives_back_the_same_tree(box, core):
     # A hard link is made again though its twin has been recorded, or lies in a folder that cannot be listed.
     sequences = [

@@ -125,6 +125,7 @@ def test_an_exposed_port_is_on_the_hosts_loopback_only(box):
 
 @pytest.mark.linux
 @pytest.mark.machines("plain", "docker")
+@pytest.mark.heavy
 def test_headless_chromium_loads_a_dev_server_inside(box, sites, need):
     for site in sites:
         site.routes["/mark.js"] = f"document.body.append('[{site.name} ran]')".encode()

@@ -7,7 +7,7 @@ import pytest
 
 from tests.e2e.workloads.test_git import inside, outside, repository  # noqa: F401
 
-pytestmark = [pytest.mark.linux, pytest.mark.machines("plain", "docker")]
+pytestmark = [pytest.mark.linux, pytest.mark.heavy, pytest.mark.machines("plain", "docker")]
 
 
 def test_a_workspace_keeps_the_name_by_which_the_user_came(box):

@@ -96,6 +96,7 @@ def test_one_object_cannot_answer_for_the_next(tmp_path, shell, passes):
 
 
 @pytest.mark.parametrize("shell", ["sha1"], indirect=True)
+@pytest.mark.heavy
 def test_a_blob_may_be_larger_than_git_may_allocate(tmp_path, shell, passes):
     shell("truncate -s 260M c; git add c")
     assert passes(*loose(tmp_path, shell, "c"))

@@ -96,6 +96,7 @@ def every_rule(files):
 
 @many
 @given(policies(exact=False), st.booleans(), st.randoms(use_true_random=True))
+@pytest.mark.heavy
 def test_where_it_cannot_be_exact_the_profile_is_never_wider(files, bytewise, random):
     followed = moves.following_moves(files, gated=False)
     compiled = [*filerules.compile_files(followed, gated=False), *moves.pins(followed, gated=False)]

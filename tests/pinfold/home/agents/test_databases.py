@@ -132,6 +132,7 @@ def test_codexs_index_inside_is_told_of_a_session_that_goes_in(user):
         "time.sleep(600)",
     ],
 )
+@pytest.mark.heavy
 def test_a_process_that_fails_costs_no_row(user, real, monkeypatch, line):
     with monkeypatch.context() as patch:
         with user.run("opencode") as home:
