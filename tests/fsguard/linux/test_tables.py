@@ -24,26 +24,26 @@ def action(code, architecture, number, *arguments):
     return bpf.run(bpf.disassemble(code), [*arguments, *[0] * (6 - len(arguments))], number, architecture)
 
 
-@pytest.mark.parametrize("machine", ARCHITECTURES)
-def test_call_numbers_are_those_of_the_kernels_headers(machine):
-    header = Path("/usr/include", HEADERS[machine])
+@pytest.mark.parametrize("cpu", ARCHITECTURES)
+def test_call_numbers_are_those_of_the_kernels_headers(cpu):
+    header = Path("/usr/include", HEADERS[cpu])
     if not header.exists():
         pytest.skip(f"there is no {header}")
     known = {
         name: int(it) for name, it in re.findall(r"#define __NR(?:3264)?_(\w+)\s+(\d+)", header.read_text())
     }
     known.setdefault("newfstatat", known.get("fstatat"))
-    ours = ARCHITECTURES[machine].numbers
+    ours = ARCHITECTURES[cpu].numbers
     assert set(ours) - set(known) <= {"fchmodat2"}
     assert {name: ours[name] for name in ours if name in known}.items() <= known.items()
     lacking = set(ARCHITECTURES["x86_64"].numbers) - set(ours)
     assert not lacking & set(known)
 
 
-@pytest.mark.parametrize("machine", ARCHITECTURES)
+@pytest.mark.parametrize("cpu", ARCHITECTURES)
 @pytest.mark.parametrize("landlock", [0, 1, 4, 6, 9])
-def test_the_filter_traps_what_landlock_leaves_open(machine, landlock):
-    architecture, features = ARCHITECTURES[machine], features_of((6, 8), landlock)
+def test_the_filter_traps_what_landlock_leaves_open(cpu, landlock):
+    architecture, features = ARCHITECTURES[cpu], features_of((6, 8), landlock)
     rules = filter.rules(features, seccomp.rules(features, True))
     code = seccomp.compile_filter(architecture, rules)
 
@@ -66,9 +66,9 @@ def test_handlers_and_debuggers_are_trapped_only_for_the_tracer(restarts):
     assert ("rt_sigaction" in rules, "ptrace" in rules) == (restarts == "tracer",) * 2
 
 
-@pytest.mark.parametrize("machine", ARCHITECTURES)
-def test_the_gate_refuses_each_call_that_is_trapped_only_to_be_recorded(machine):
-    architecture, features = ARCHITECTURES[machine], features_of((5, 15), 0)
+@pytest.mark.parametrize("cpu", ARCHITECTURES)
+def test_the_gate_refuses_each_call_that_is_trapped_only_to_be_recorded(cpu):
+    architecture, features = ARCHITECTURES[cpu], features_of((5, 15), 0)
     rules = filter.rules(features, seccomp.rules(features, True))
     strict, trapping = (
         seccomp.compile_filter(architecture, rules),
