@@ -12,6 +12,7 @@ import struct
 from collections.abc import Iterator
 
 from fsguard.linux.kernel.syscalls import ARCHITECTURES
+from pinfold.run.control import has_ended
 
 _NAMES = {number: name for name, number in ARCHITECTURES[os.uname().machine].numbers.items()}
 _CONTROLLING_TERMINAL = os.makedev(5, 0)
@@ -23,7 +24,7 @@ def is_awaited(device: int, parent: int) -> bool:
     try:
         waiting = _read(f"/proc/{parent}/task/{parent}/children").split()
     except OSError:
-        return True
+        return not has_ended(parent)  # The relay outlasts the tree by a moment.
     for process in waiting:
         with contextlib.suppress(OSError):  # It has ended.
             for thread in os.listdir(tasks := f"/proc/{int(process)}/task"):
