@@ -138,7 +138,8 @@ class Supervision:
         while True:
             watched = [self.wall.fileno(), self.services.failed, self._door.fileno(), also]
             readable = select.select(watched, [], [], self.wall.look_seconds)[0]
-            if self.wall.fileno() not in readable:
+            # The gate's reports go first, since they name the process. But a request may be for the log.
+            if self.wall.fileno() not in readable or self._door.fileno() in readable:
                 self._record_unreported()
             self._raise_failure()
             if self._door.fileno() in readable:
